@@ -20,6 +20,7 @@ def check_choice(what: str, given: object, choices: Collection[str]) -> str:
     "Return `given` if it is one of `choices`; otherwise say which `what` was probably meant."
     if isinstance(given, str) and given in choices:
         return given
-    near = get_close_matches(str(given).lower(), choices, n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
+    lowered = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(str(given).lower(), lowered, n=1)
+    hint = f" Did you mean {lowered[near[0]]!r}?" if near else ""
     raise UserError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(choices)}.")

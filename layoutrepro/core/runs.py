@@ -69,7 +69,8 @@ def run_all(
             else local_workers(min(workers or len(jobs), len(missing)))
         )
         total = len(set(files))
-        bar = tqdm(desc=title, total=total, initial=total - len(missing), unit="run", smoothing=0, ncols=88)
+        style: dict[str, Any] = {"unit": "run", "smoothing": 0, "ncols": 88, "miniters": 0}
+        bar = tqdm(desc=title, total=total, initial=total - len(missing), **style)
         with bar, pool as executor:
             running = {executor.submit(cached, function, *job): file for file, job in missing.items()}
             while running:
@@ -77,5 +78,4 @@ def run_all(
                 for future in done:
                     store(running.pop(future), future.result())
                 bar.update(len(done))
-                bar.refresh()
     return [load(file) for file in files]

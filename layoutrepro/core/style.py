@@ -35,7 +35,7 @@ def gallery(
     columns = columns or len(arrays)
     rows = -(-len(arrays) // columns)
     tallest = max(array.shape[0] / array.shape[1] for array in arrays)
-    height = rows * (0.95 * width / columns * tallest + (0.3 if titles else 0.05))
+    height = 0.3 + rows * (0.95 * width / columns * tallest + (0.3 if titles else 0.05))
     figure, axes = panels(rows, columns, (width, height), squeeze=False)
     for ax in axes.flat[len(arrays) :]:
         ax.remove()

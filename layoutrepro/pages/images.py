@@ -6,6 +6,7 @@ __all__ = ['Grey', 'Scan', 'SIDE', 'to_bytes', 'image_to_grey', 'read_scan', 'as
 # %% ../../nbs/pages/images.ipynb #c1dea92b
 import os
 import warnings
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -45,7 +46,8 @@ def read_scan(path: str | os.PathLike[str], at_least: int | None = None) -> Grey
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as image,
+            Path(path).open("rb") as file,  # given a name, Pillow scrambles a turned, uncompressed TIFF
+            Image.open(file) as image,
         ):
             if at_least:
                 image.draft("L", (at_least, at_least))

@@ -1,0 +1,104 @@
+import math
+
+import pytest
+import torch
+from conftest import cases
+
+from layoutrepro.core.errors import UserError
+from layoutrepro.tables.gap import FORMS, gap_loss, grid_positions
+
+CASES = cases("gap_loss")
+
+
+def tensors(case):
+    return [torch.tensor(case[key])[None] for key in ("scores", "target", "positions")]
+
+
+def padded_batch(filler):
+    "The first four cases in one batch, with a fifth table that is all padding."
+    scores = torch.full((5, 17, 13), -math.inf)
+    target, positions = torch.full((5, 17), -100), torch.zeros(5, 13, 2, dtype=torch.long)
+    for b, case in enumerate(CASES[:4]):
+        [s], [t], [p] = tensors(case)
+        scores[b, : len(t), : len(p)], target[b, : len(t)], positions[b, : len(p)] = s, t, p
+    scores[target == -100] = filler
+    return scores, target, positions
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_known_answers(case):
+    for form, expected in case["loss"].items():
+        assert gap_loss(*tensors(case), form=form).item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("filler", [-math.inf, 3.0, math.nan])
+@pytest.mark.parametrize("form", FORMS)
+def test_padding_takes_no_part(form, filler):
+    scores, target, positions = padded_batch(filler)
+    loss = gap_loss(scores.requires_grad_(), target, positions, form=form)
+    assert loss.item() == pytest.approx(sum(case["loss"][form] for case in CASES[:4]) / 4, abs=1e-5)
+    loss.backward()
+    expected = torch.zeros_like(scores)
+    for b, case in enumerate(CASES[:4]):
+        alone, *rest = tensors(case)
+        [gradient] = torch.autograd.grad(gap_loss(alone.requires_grad_(), *rest, form=form), alone)
+        expected[b, : alone.shape[1], : alone.shape[2]] = gradient[0] / 4
+    torch.testing.assert_close(scores.grad, expected)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_gradient_matches_finite_differences(form):
+    scores, *rest = tensors(CASES[4])
+    assert torch.autograd.gradcheck(lambda s: gap_loss(s, *rest, form=form), scores.double().requires_grad_())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("form", FORMS)
+def test_half_precision_with_large_scores(form, dtype):
+    scores, *rest = padded_batch(-math.inf)
+    half = (300 * scores).to(dtype).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = gap_loss(half, *rest, form=form)
+    loss.backward()
+    assert loss.item() == pytest.approx(gap_loss(half.double(), *rest, form=form).item(), rel=1e-5)
+    assert half.grad.isfinite().all() and half.grad.any()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("candidates", "right"), [(1, 0), (3, 1), (3, -100)])
+def test_degenerate_tables_have_finite_gradients(form, candidates, right):
+    scores = torch.ones(1, 1, candidates, requires_grad=True)
+    loss = gap_loss(scores, torch.tensor([[right]]), grid_positions("C " * candidates)[None], form=form)
+    loss.backward()
+    assert scores.grad.isfinite().all() and (loss.item() > 0) == (right == 1)
+
+
+@pytest.mark.parametrize(("alpha", "total"), [(0.25, 2), (1, 2), (3, 3.25), (64, 60)])
+def test_alpha(alpha, total):
+    loss = gap_loss(torch.zeros(1, 1, 5), torch.tensor([[0]]), grid_positions("C C C C C")[None], alpha=alpha)
+    assert loss.item() == pytest.approx(math.log(1 + total))
+
+
+def test_arguments_are_left_as_they_were():
+    arguments = padded_batch(3.0)
+    for form in FORMS:
+        gap_loss(*arguments, form=form)
+    assert all(map(torch.equal, arguments, padded_batch(3.0)))
+
+
+def test_mistakes_are_named():
+    scores, target, positions = tensors(CASES[1])
+    for arguments, options, message in [
+        ((scores[0], target[0], positions[0]), {}, "batch, queries"),
+        ((scores, target + 1, positions), {}, "0 to 6"),
+        ((scores, target - 2, positions), {}, "-100"),
+        ((scores, target, positions), {"form": "GAP"}, "Did you mean 'gap'"),
+        ((scores, target, positions), {"alpha": 0}, "positive"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            gap_loss(*arguments, **options)
+
+
+def test_positions_from_pubtabnet_tokens():
+    tokens = ["<tbody>", "<tr>", "<td", ' colspan="2"', ">", "</td>", "<td>", "</td>", "</tr>", "</tbody>"]
+    assert grid_positions(tokens).tolist() == [[0, 0], [0, 2]]

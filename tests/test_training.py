@@ -1,0 +1,90 @@
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from conftest import run
+
+from layoutrepro.core.errors import UserError
+from layoutrepro.core.hardware import Hardware
+from layoutrepro.pages import training
+from layoutrepro.pages.backbones import cut, freeze, learning, load_backbone
+from layoutrepro.pages.depthwise import DepthwiseConv
+from layoutrepro.pages.training import Recipe, fine_tune, new_classifier
+
+TINY = Recipe("test_convnext", pretrained=False, side=64, frozen_layers=2, batch=4, head_steps=3, steps=3)
+VIEWS, TARGETS = np.random.default_rng(0).random((8, 40, 40)) > 0.5, np.arange(8) % 3
+
+
+def trained(recipe=TINY, seed=0, precision="fp32"):
+    return fine_tune(VIEWS, TARGETS, 3, recipe, seed, Hardware("cpu", precision))
+
+
+@pytest.mark.parametrize("name", ["test_convnext", "test_resnet", "test_efficientnet", "test_vit2"])
+def test_backbones_are_cut_exactly_and_frozen_layers_stay_frozen(name):
+    model, pages = load_backbone(name, 3, 64, pretrained=False), torch.rand(2, 3, 64, 64)
+    freeze(model, 2)
+    early, late = cut(model)
+    assert learning(early) == {False} and torch.equal(late(early(pages)), model(pages))
+
+    before = trained(replace(TINY, backbone=name, head_steps=0, steps=0)).network
+    after = trained(replace(TINY, backbone=name)).network
+    for old, new in zip(before.parameters(), after.parameters()):
+        assert new.requires_grad or torch.equal(old, new)
+    assert any(not torch.equal(old, new) for old, new in zip([*before.parameters()][:-2], after.parameters()))
+
+
+def test_a_backbone_that_cannot_be_traced_still_trains():
+    classifier = trained(replace(TINY, backbone="test_vit"))
+    assert cut(classifier.network)[1] is classifier.network
+    assert len(classifier.losses) == 6 and np.isfinite(classifier.losses).all()
+
+
+def test_the_first_stage_trains_the_head_alone():
+    before, after = (trained(replace(TINY, head_steps=n, steps=0)).network.state_dict() for n in (0, 3))
+    assert {name for name in before if not torch.equal(before[name], after[name])} == {
+        "head.fc.weight",
+        "head.fc.bias",
+    }
+
+
+@pytest.mark.parametrize("name", ["test_convnext", "test_resnet"])
+def test_the_fast_path_learns_what_the_plain_one_does(name, monkeypatch):
+    recipe = replace(TINY, backbone=name)
+    fast = trained(recipe)
+    monkeypatch.setattr(training, "cut", lambda model: (torch.nn.Identity(), model))
+    monkeypatch.setattr(training, "speed_up_depthwise", lambda model: None)
+    plain = trained(recipe)
+    assert fast.losses == pytest.approx(plain.losses, abs=1e-4)
+    assert np.allclose(fast.probabilities(VIEWS), plain.probabilities(VIEWS), atol=1e-4)
+
+
+def test_convnext_gets_the_quick_gradient():
+    assert any(isinstance(m, DepthwiseConv) for m in new_classifier(TINY, 3, Hardware()).network.modules())
+
+
+def test_seeds_decide_the_result_and_leave_the_callers_random_state_alone():
+    state = torch.get_rng_state()
+    assert trained().losses == trained().losses != trained(seed=1).losses
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_bf16_follows_fp32():
+    half, single = trained(precision="bf16").losses, trained().losses
+    assert half != single and half == pytest.approx(single, abs=0.05)
+
+
+def test_bad_targets_are_refused():
+    for targets in (TARGETS[:4], TARGETS + 1, ["C"] * 8):
+        with pytest.raises(UserError):
+            fine_tune(VIEWS, targets, 3, TINY)
+
+
+def test_without_the_hub_there_is_an_error_and_no_untrained_model(tmp_path):
+    code = (
+        "from layoutrepro.pages.backbones import load_backbone; load_backbone('convnext_tiny.fb_in1k', 8, 96)"
+    )
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    done = run("python", "-c", code, env=os.environ | offline)
+    assert "UserError: Cannot get the pretrained weights" in done.stderr.splitlines()[-1]
