@@ -26,33 +26,36 @@ def compare_subtrees(
     a: int, b: int, depths_a: NDArray, ends_a: NDArray, ends_b: NDArray, trees: NDArray, rows: NDArray
 ) -> None:
     "Fill in `trees` for every node on the last-child paths of nodes `a` and `b`."
-    end_a, end_b = ends_a[a], ends_b[b]
-    empty, current = len(rows) - 1, len(rows) - 2
-    for j in range(b, end_b + 1):
-        rows[empty, j] = end_b - j
+    end_a, end_b, empty = ends_a[a], ends_b[b], len(rows) - 1
+    width, ends, current = end_b - b, ends_b[b:end_b], rows[empty - 1]
+    for j in range(width + 1):
+        rows[empty, j] = width - j
     for i in range(end_a - 1, a - 1, -1):
-        below = depths_a[i + 1] if i + 1 < end_a else empty
-        after = depths_a[ends_a[i]] if ends_a[i] < end_a else empty
-        best = rows[current, end_b] = end_a - i
-        for j in range(end_b - 1, b - 1, -1):
-            single_trees = after == empty and ends_b[j] == end_b
-            match = trees[i, j] + (rows[below, j + 1] if single_trees else rows[after, ends_b[j]])
-            best = rows[current, j] = min(min(rows[below, j] + 1, match), best + 1)
-            if single_trees:
-                trees[i, j] = best
-        for j in range(b, end_b + 1):
-            rows[depths_a[i], j] = rows[current, j]
+        below = rows[depths_a[i + 1] if i + 1 < end_a else empty]
+        after = rows[depths_a[ends_a[i]] if ends_a[i] < end_a else empty]
+        known, single_tree = trees[i, b:end_b], ends_a[i] == end_a
+        for j in range(width):  # delete or match; these do not wait on one another
+            rest = below[j + 1] if single_tree and ends[j] == end_b else after[np.uint64(ends[j] - b)]
+            current[j] = min(below[j] + 1, known[j] + rest)
+        kept = rows[depths_a[i]]
+        best = kept[width] = end_a - i
+        for back in range(width):  # or insert
+            k = np.uint64(width - 1 - back)  # unsigned, so that Numba need not allow for negative indices
+            best = kept[k] = min(current[k], best + 1)
+            if single_tree and ends[k] == end_b:
+                known[k] = best
 
 # %% ../../nbs/tables/edit_distance.ipynb #2844a44e
 @njit(cache=True, fastmath=True)
 def settle_leaves(ends_b: NDArray, leaves_a: NDArray, trees: NDArray) -> None:
     "Turn renaming costs into distances, between each of `leaves_a` and every subtree of the other tree."
-    for j in range(len(ends_b)):  # parents first, while their children still hold costs
-        if ends_b[j] > j + 1:
-            for i in leaves_a:
-                cheapest = trees[i, j]
-                for inside in range(j + 1, ends_b[j]):
-                    cheapest = min(cheapest, trees[i, inside])
+    branches = np.flatnonzero(ends_b > np.arange(1, len(ends_b) + 1))
+    for start in range(0, len(leaves_a), 8):  # eight at a time are quick whichever way the matrix lies
+        for j in branches:  # parents first, while their children still hold costs
+            for i in leaves_a[start : start + 8]:
+                cheapest = 1.0
+                for cost in trees[i, j : ends_b[j]]:
+                    cheapest = min(cheapest, cost)
                 trees[i, j] = cheapest + (ends_b[j] - j - 1)
 
 

@@ -38,12 +38,13 @@ PADDING = -100
 
 
 def standardised(scores: Tensor, present: Tensor) -> Tensor:
-    "Each query's scores less their mean, over their standard deviation. `present` is 0 for padding, else 1."
+    "Each query's scores less their mean, over their standard deviation; 0 where they are not `present`."
     count = present.sum(dim=-1, keepdim=True)
-    finite = torch.where(present > 0, scores, 0)
-    centred = torch.addcmul(finite, present, finite.sum(dim=-1, keepdim=True) / -count.clamp(min=1))
+    # Neither the deviation nor a softmax changes with the mean, so it needs no gradient.
+    mean = scores.detach().nan_to_num(0, 0, 0).sum(dim=-1, keepdim=True) / count.clamp(min=1)
+    centred = torch.where(present, scores, mean).sub_(mean)
     deviation = torch.linalg.vector_norm(centred, dim=-1, keepdim=True) / (count - 1).clamp(min=1).sqrt()
-    return centred / deviation.clamp(min=1e-6)
+    return centred * deviation.clamp(min=1e-6).reciprocal()
 
 
 def weighted_scores(
@@ -55,11 +56,11 @@ def weighted_scores(
     halved = halvings(positions, target, alpha, floor)
     right = torch.full_like(halved[..., :1], math.log2(alpha))  # weighs 1
     if form in ("gap_mass_normalised", "gap_as_released"):
-        present = (scores > -math.inf).to(scores.dtype)
-        mass = halved.div_(present).neg().exp2_().sum(dim=-1, keepdim=True)
+        present = scores > -math.inf
+        mass = halved.masked_fill_(~present, math.inf).neg().exp2_().sum(dim=-1, keepdim=True)
         right = -mass.clamp(min=1e-30).log2()  # weighs as much as all the others together
         scores = standardised(scores, present) if form == "gap_as_released" else scores
-    return torch.add(scores, halved.scatter_(2, target[..., None], right), alpha=-math.log(2))
+    return halved.scatter_(2, target[..., None], right).mul_(-math.log(2)).add_(scores)
 
 # %% ../../nbs/tables/gap.ipynb #c63dddbe
 def check_shapes(scores: Tensor, target: Tensor, positions: Tensor) -> None:

@@ -2,11 +2,12 @@
 
 # %% auto #0
 __all__ = ['LIMITS', 'WHITE_SPACE', 'VOID_ELEMENTS', 'UNWRITTEN', 'check_limit', 'check_source_size', 'inline_tokens',
-           'collapsed', 'read_content', 'read_span', 'read_row', 'read_section', 'from_html', 'read_truth', 'cell_html',
-           'to_html']
+           'collapsed', 'is_tidy', 'read_content', 'read_span', 'read_row', 'read_section', 'from_html', 'read_truth',
+           'cell_html', 'to_html']
 
 # %% ../../nbs/tables/markup.ipynb #9180a96a
 import re
+from functools import lru_cache
 from html import escape
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
@@ -74,16 +75,25 @@ def collapsed(tokens: list[str]) -> Content:
     return text if len(text) == len(shown) else tuple(shown)
 
 
+def is_tidy(text: str) -> bool:
+    "Whether there is surely no white space to collapse in `text`."
+    return text.isprintable() and "  " not in text and text == text.strip()
+
+
 def read_content(cell: LexborNode) -> Content:
-    "What `cell` shows. Most cells are one piece of tidy text, and skip the walk."
+    "What `cell` shows. Most cells are one piece of tidy text, plain or bold, and skip the walk."
     if (child := cell.first_child) is None:
         return ""
-    text = child.text_content
-    if text is not None and child.next is None and text.isprintable() and "  " not in text:
-        return text.strip(" ")
+    if child.next is None:
+        if (text := child.text_content) and is_tidy(text):
+            return text
+        inner = child.first_child if child.tag == "b" else None
+        if inner is not None and inner.next is None and (text := inner.text_content) and is_tidy(text):
+            return ("<b>", *text, "</b>")
     return collapsed(inline_tokens(cell))
 
 # %% ../../nbs/tables/markup.ipynb #fab2c4d2
+@lru_cache(maxsize=256)
 def read_span(value: str | None, most: int, if_zero: int) -> int:
     "The span that a browser makes of an attribute."
     digits = re.match(r"\s*\+?0*([0-9]{1,9})", value) if value else None
@@ -99,7 +109,9 @@ def read_row(row: LexborNode, rows_left: int) -> list[Cell]:
             if attributes := node.attributes:
                 rowspan = read_span(attributes.get("rowspan"), 65_534, if_zero=rows_left)
                 colspan = read_span(attributes.get("colspan"), 1_000, if_zero=1)
-            cells.append(Cell(read_content(node), rowspan, colspan))
+            cells.append(
+                tuple.__new__(Cell, (read_content(node), rowspan, colspan))
+            )  # Cell(...), but quicker
     return cells
 
 

@@ -24,12 +24,15 @@ def rename_costs(a: Tree, b: Tree, structure_only: bool = False) -> NDArray[np.f
     if structure_only:
         return differ.astype(np.float64)
     costs = cdist(a.contents, b.contents, scorer=Levenshtein.normalized_distance, dtype=np.float64)
-    costs[differ] = 1
-    return costs
+    return np.maximum(costs, differ, out=costs)
 
 # %% ../../nbs/tables/teds.ipynb #9371567d
 def tree_similarity(pred: Tree, true: Tree, structure_only: bool = False, reference: bool = False) -> float:
     "TEDS of two trees."
+    if (pred.depths, pred.kinds) == (true.depths, true.kinds) and (
+        structure_only or pred.contents == true.contents
+    ):
+        return 1.0
     costs = rename_costs(pred, true, structure_only)
     distance = tree_distance(np.array(pred.depths), np.array(true.depths), costs)
     counted = pred.inline_elements if reference else min(pred.inline_elements, true.inline_elements)

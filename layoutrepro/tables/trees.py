@@ -41,7 +41,7 @@ def table_tree(table: Table) -> Tree:
             nodes.append((2, "tr", ""))
             nodes += [(3, (rowspan, colspan), content) for content, rowspan, colspan in row]
     tags = [token for _, _, content in nodes if type(content) is tuple for token in content if len(token) > 1]
-    return as_tree(nodes, sum(tag[1] != "/" for tag in tags))
+    return as_tree(nodes, len([tag for tag in tags if tag[1] != "/"]))
 
 # %% ../../nbs/tables/trees.ipynb #6b1bcbf1
 def reference_tokens(element: Any) -> list[str]:
