@@ -102,3 +102,16 @@ def test_mistakes_are_named():
 def test_positions_from_pubtabnet_tokens():
     tokens = ["<tbody>", "<tr>", "<td", ' colspan="2"', ">", "</td>", "<td>", "</td>", "</tr>", "</tbody>"]
     assert grid_positions(tokens).tolist() == [[0, 0], [0, 2]]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_finite_masks_are_padding_and_nan_is_not(form):
+    scores, target, positions = padded_batch(3.0)
+    expected = gap_loss(scores, target, positions, form=form)
+    for mask in (-1e9, torch.finfo().min):
+        assert gap_loss(scores.clamp(min=mask), target, positions, form=form) == expected
+    scores[0, 0, 0] = math.nan
+    assert gap_loss(scores, target, positions, form=form).isnan()
+    target[0, 0] = 12
+    with pytest.raises(UserError, match="padded candidate"):
+        gap_loss(scores, target, positions, form=form)

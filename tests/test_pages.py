@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from layoutrepro.core.errors import UserError
 from layoutrepro.pages.books import SETTINGS, random_book
-from layoutrepro.pages.images import read_scan, thumbnail
+from layoutrepro.pages.images import as_grey, read_scan, thumbnail
 from layoutrepro.pages.masking import responses, separator_mask
 from layoutrepro.pages.real import read_real_pages
 from layoutrepro.pages.reflections import FLIPS, SHAPES, flip_image, flip_shape, label_of
@@ -65,6 +65,11 @@ def test_arrays_of_any_depth_give_one_mask(page):
         assert (separator_mask(form) == separator_mask(page)).mean() > 0.995
 
 
+def test_a_page_of_zeros_and_ones_is_black_and_white(page):
+    for dtype in (bool, np.uint8, int, float):
+        assert np.array_equal(as_grey((page > 150).astype(dtype)), 255 * (page > 150))
+
+
 def test_blank_and_tiny_pages():
     for shape in [(1, 1), (3, 5000), (5000, 1), (900, 600)]:
         assert separator_mask(np.full(shape, 230, np.uint8)).all()
@@ -87,7 +92,10 @@ def test_files_as_scanners_save_them(page, tmp_path):
     image.convert("RGB").quantize(64).save(tmp_path / "palette.tif", compression="tiff_lzw")
     image.save(tmp_path / "a-png.jpg", format="PNG")
     Image.fromarray(page.astype(np.uint16) * 257).save(tmp_path / "16-bit.png")
+    Image.fromarray(~page * np.uint16(257)).save(tmp_path / "negative.tif", tiffinfo={262: 0})
     for file in tmp_path.iterdir():
+        with Image.open(file) as opened:
+            assert np.array_equal(as_grey(opened), read_scan(file)), file.name
         assert np.abs(read_scan(file).astype(int) - page).mean() < 6, file.name
     (tmp_path / "empty.jpg").touch()
     for name in ("empty.jpg", "absent.jpg"):

@@ -7,6 +7,7 @@ import pytest
 from conftest import run
 from distributed import LocalCluster
 
+from layoutrepro.core import cache
 from layoutrepro.core.cache import cache_file, code_behind
 from layoutrepro.core.errors import UserError
 from layoutrepro.core.hardware import Hardware
@@ -63,3 +64,10 @@ def test_a_cluster_gives_the_same_results(empty_cache):
         n_workers=1, processes=False, host="127.0.0.1", protocol="tcp", dashboard_address=None
     ) as dask:
         assert run_all(math.comb, [(5, 2), (6, 2)], scheduler=dask.scheduler_address) == [10, 15]
+
+
+def test_a_worker_with_other_code_is_refused(empty_cache, monkeypatch):
+    monkeypatch.setattr(cache, "code_behind", lambda module: {module: "as it was before an export"})
+    with pytest.raises(UserError, match="Restart the kernel"):
+        run_all(math.sqrt, [(4,)])
+    assert not empty_cache.exists()

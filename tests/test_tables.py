@@ -104,3 +104,8 @@ def test_otsl_pads_ragged_rows_and_refuses_overlaps_and_huge_grids():
 def test_invalid_otsl(tokens):
     with pytest.raises(UserError):
         from_otsl(tokens)
+
+
+def test_a_runaway_of_tags_is_refused_before_parsing():
+    with pytest.raises(UserError, match="unclosed"):
+        from_html("<table><tr><td>" + "<div>" * 90_000)

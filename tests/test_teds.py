@@ -184,3 +184,13 @@ def test_pointer_accuracy_counts_empty_cells_and_cells_with_several_boxes():
     assert pointer_accuracy([0, 0, 1], [0, 0, 1], cells=3) == 1
     assert pointer_accuracy([0, 2, 1, 0], [0, 0, 1, -100], cells=4) == 0.5
     assert pointer_accuracy([[1, 2], [0, 5]], [[1, 0], [0, -100]]) == pytest.approx(2 / 3)
+
+
+def test_composed_and_decomposed_letters_are_the_same_text():
+    pred, true = (document(f"<tr><td>{e}</td><td><i>{e}</i></td></tr>") for e in ("e\u0301", "\u00e9"))
+    assert teds(pred, true) == position_accuracy(pred, true) == 1 > teds(pred, true, reference=True)
+
+
+def test_xhtml_has_a_reference_score():
+    table = document("<tr><td>a</td></tr>")
+    assert teds(f'<?xml version="1.0" encoding="UTF-8"?>\n{table}', table, reference=True) == 1

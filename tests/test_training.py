@@ -21,7 +21,9 @@ def trained(recipe=TINY, seed=0, precision="fp32"):
     return fine_tune(VIEWS, TARGETS, 3, recipe, seed, Hardware("cpu", precision))
 
 
-@pytest.mark.parametrize("name", ["test_convnext", "test_resnet", "test_efficientnet", "vit_tiny_patch16_224"])
+@pytest.mark.parametrize(
+    "name", ["test_convnext", "test_resnet", "test_efficientnet", "vit_tiny_patch16_224"]
+)
 def test_backbones_are_cut_exactly_and_frozen_layers_stay_frozen(name):
     model, pages = load_backbone(name, 3, 64, pretrained=False), torch.rand(2, 3, 64, 64)
     freeze(model, 2)

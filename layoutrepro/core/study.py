@@ -44,8 +44,11 @@ def checked_parameters(namespace: dict[str, Any]) -> dict[str, Any]:
 # %% ../../nbs/core/study.ipynb #034f7f9e
 def stored_results(folder: Path, name: str) -> pd.DataFrame | None:
     "The rows of the result `name` in `folder`, if there are any."
-    as_text = dict.fromkeys(["commit", "truth", "predicted", "confidence"], str)
-    parts = [pd.read_csv(file, dtype=as_text) for file in sorted(folder.glob(f"{name}.*.csv"))]
+    as_text = dict.fromkeys(["commit", "truth", "predicted", "confidence", "books", "name"], str)
+    parts = [
+        pd.read_csv(file, dtype=as_text, keep_default_na=False, na_values=[""])
+        for file in sorted(folder.glob(f"{name}.*.csv"))
+    ]
     return pd.concat(parts, ignore_index=True) if parts else None
 
 

@@ -56,6 +56,10 @@ def read_html_file(file: Path) -> Entry:
 
 def read_tables(path: Path) -> dict[str, Entry]:
     "Tables by name, from a JSON file or a folder of HTML files and its subfolders."
+    if not path.exists():
+        raise UserError(f"There is no file or folder {path}.")
+    if path.suffix.lower() == ".jsonl":
+        raise UserError(f"{path} is JSON lines; scoring needs one JSON object, {{name: html}}.")
     if not path.is_dir():
         return read_json(path)
     names = sorted(file.relative_to(path) for file in path.rglob("*.[hH][tT][mM]*"))
@@ -66,7 +70,10 @@ def read_tables(path: Path) -> dict[str, Entry]:
 def bare_name(name: str) -> str:
     "`name` without what differs between ways of saving it."
     return re.sub(
-        r"(\.(png|jpe?g|tiff?))?(\.html?)?$", "", unicodedata.normalize("NFC", name).casefold(), count=1
+        r"(\.(png|jpe?g|tiff?|bmp|gif|webp|jp2|pdf))?(\.html?)?$",
+        "",
+        unicodedata.normalize("NFC", name).casefold(),
+        count=1,
     )
 
 

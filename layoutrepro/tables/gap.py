@@ -41,28 +41,33 @@ def standardised(scores: Tensor, present: Tensor) -> Tensor:
     "Each query's scores less their mean, over their standard deviation; 0 where they are not `present`."
     count = present.sum(dim=-1, keepdim=True)
     # Neither the deviation nor a softmax changes with the mean, so it needs no gradient.
-    mean = scores.detach().nan_to_num(0, 0, 0).sum(dim=-1, keepdim=True) / count.clamp(min=1)
+    mean = scores.detach().where(present, 0).sum(dim=-1, keepdim=True) / count.clamp(min=1)
     centred = torch.where(present, scores, mean).sub_(mean)
     deviation = torch.linalg.vector_norm(centred, dim=-1, keepdim=True) / (count - 1).clamp(min=1).sqrt()
     return centred * deviation.clamp(min=1e-6).reciprocal()
 
-
+# %% ../../nbs/tables/gap.ipynb #04a34de0
 def weighted_scores(
     scores: Tensor, target: Tensor, positions: Tensor, form: str, alpha: float, floor: float
 ) -> Tensor:
-    "`s + log w`, up to a constant for each query."
+    "`s + log w`, up to a constant for each query, in at least single precision."
+    is_query, target = (target != PADDING)[..., None], target.clamp(min=0)
+    masked = max(torch.finfo(scores.dtype).min, -1e8)  # many networks pad with -1e9 or the least float
+    if ((scores.detach().gather(2, target[..., None]) <= masked) & is_query).any():
+        raise UserError("A target points at a padded candidate.")
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     alpha, floor = {"cross_entropy": (2, 1), "gap_as_printed": (2 * alpha, floor)}.get(form, (alpha, floor))
     alpha = max(alpha, 2 * floor)  # below this, every weight is the floor anyway
-    halved = halvings(positions, target, alpha, floor)
+    halved = halvings(positions.to(scores), target, alpha, floor)
     right = torch.full_like(halved[..., :1], math.log2(alpha))  # weighs 1
     if form in ("gap_mass_normalised", "gap_as_released"):
-        present = scores > -math.inf
-        mass = halved.masked_fill_(~present, math.inf).neg().exp2_().sum(dim=-1, keepdim=True)
+        absent = (scores <= masked).logical_or_(~is_query)
+        mass = halved.masked_fill_(absent, math.inf).neg().exp2_().sum(dim=-1, keepdim=True)
         right = -mass.clamp(min=1e-30).log2()  # weighs as much as all the others together
-        scores = standardised(scores, present) if form == "gap_as_released" else scores
+        scores = standardised(scores, ~absent) if form == "gap_as_released" else scores
     return halved.scatter_(2, target[..., None], right).mul_(-math.log(2)).add_(scores)
 
-# %% ../../nbs/tables/gap.ipynb #c63dddbe
+# %% ../../nbs/tables/gap.ipynb #d9e29609
 def check_shapes(scores: Tensor, target: Tensor, positions: Tensor) -> None:
     "Refuse arguments that would broadcast or index into a wrong answer."
     if scores.ndim != 3 or target.shape != scores.shape[:2] or positions.shape != (*scores.shape[::2], 2):
@@ -76,7 +81,7 @@ def check_shapes(scores: Tensor, target: Tensor, positions: Tensor) -> None:
             f"A target is a candidate's number, 0 to {scores.shape[2] - 1}, or {PADDING} for padding."
         )
 
-
+# %% ../../nbs/tables/gap.ipynb #9140fd06
 def gap_loss(
     scores: Tensor,
     target: Tensor,
@@ -96,9 +101,8 @@ def gap_loss(
     check_shapes(scores, target, positions)
     if not (0 < alpha < math.inf and 0 < floor < math.inf):
         raise UserError(f"alpha and floor must be positive; got {alpha} and {floor}.")
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     target, is_query = target.long(), target != PADDING
-    logits = weighted_scores(scores, target.clamp(min=0), positions.to(scores), form, alpha, floor)
+    logits = weighted_scores(scores, target, positions, form, alpha, floor)
     logits.detach()[~is_query] = 0  # a padded query's row may be all -inf, whose softmax has a NaN gradient
     losses = F.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none").view_as(target)
     queries = is_query.sum(dim=1)

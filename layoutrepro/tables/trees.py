@@ -4,6 +4,7 @@
 __all__ = ['Node', 'Tree', 'as_tree', 'table_tree', 'reference_tokens', 'reference_span', 'reference_nodes', 'reference_tree']
 
 # %% ../../nbs/tables/trees.ipynb #7f3460ad
+import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -77,7 +78,9 @@ def reference_tree(html: str) -> Tree | None:
     check_source_size(html)
     parser = lxml_html.HTMLParser(remove_comments=True, encoding="utf-8")
     try:
-        [table, *_] = lxml_html.fromstring(html, parser=parser).findall("body/table")
+        [table, *_] = lxml_html.fromstring(re.sub(r"\A\s*<\?xml[^>]*>", "", html), parser=parser).findall(
+            "body/table"
+        )
     except (ValueError, etree.ParserError):
         return None
     tree = as_tree(nodes := reference_nodes(table), len(table.findall(".//*")) + 1 - len(nodes))
