@@ -4,6 +4,7 @@
 __all__ = ['THREAD_LIMITS', 'KEEP_MEMORY', 'WORKER_MEMORY', 'local_workers', 'cluster_workers', 'run_one', 'run_all']
 
 # %% ../../nbs/core/runs.ipynb #535ab7c2
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, wait
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ def local_workers(most: int) -> Iterator[Executor]:
     "A worker for each core, as far as memory allows."
     cores = loky.cpu_count(only_physical_cores=True)
     count = max(1, min(most, cores, psutil.virtual_memory().total // WORKER_MEMORY))
+    warnings.filterwarnings("ignore", "A worker (was restarted|stopped)", module="loky")  # it loses no job
     pool = loky.ProcessPoolExecutor(count, timeout=20, env=dict.fromkeys(THREAD_LIMITS, "1") | KEEP_MEMORY)
     try:
         yield pool

@@ -134,7 +134,9 @@ class Study(Results):
         for claim, dataset, found in findings:
             judged = verdict(found, effects[claim], self.made_by)
             rows.append((claim, dataset, *found[:3], judged, found.seeds, self.made_by, self.source, note))
-        pd.DataFrame(rows, columns=FINDING_COLUMNS).to_csv(self.output("findings", "", ".csv"), index=False)
+        partial = self.output("findings", "", ".partial")  # another notebook may be reading the findings
+        pd.DataFrame(rows, columns=FINDING_COLUMNS).to_csv(partial, index=False)
+        partial.replace(partial.with_suffix(".csv"))
         ledger = write_ledger(self.out)
         mine = ledger[ledger.claim.isin([row[0] for row in rows])]
         say(readable(mine).to_markdown(index=False, disable_numparse=True))
