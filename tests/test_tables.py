@@ -2,12 +2,14 @@ import json
 import lzma
 from html import escape
 from itertools import product
+from unittest.mock import patch
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layoutrepro.core.errors import UserError
+from layoutrepro.tables import markup
 from layoutrepro.tables.grid import Cell, Section, Table, cell_positions
 from layoutrepro.tables.markup import from_html, to_html
 from layoutrepro.tables.otsl import from_otsl, to_otsl
@@ -109,3 +111,16 @@ def test_invalid_otsl(tokens):
 def test_a_runaway_of_tags_is_refused_before_parsing():
     with pytest.raises(UserError, match="unclosed"):
         from_html("<table><tr><td>" + "<div>" * 90_000)
+
+
+PIECES = ["a", " ", "\n", "\xa0", "e\u0301", "&amp;", "&lt;", ">", "<b>", "</b>", "<br>", "<!--</td><td>-->"]
+PIECES += ["<td>", "<td>", "</td>", "<th>", "<tr>", "<td colspan=2>", "<script></td><td></script>"]
+
+
+@settings(max_examples=1000)
+@given(st.lists(st.sampled_from(PIECES), max_size=10))
+def test_the_readers_shortcuts_agree_with_its_plain_walk(pieces):
+    html = "<table><tr><td>" + "".join(pieces)
+    with patch.object(markup, "is_tidy", lambda text: False):
+        plain = from_html(html)
+    assert from_html(html) == plain

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..core.errors import UserError
-from ..core.hardware import Hardware, best_hardware
+from ..core.hardware import Hardware, best_hardware, keeping_memory
 from .backbones import cut, freeze, learning, load_backbone
 from .depthwise import speed_up_depthwise
 
@@ -77,6 +77,7 @@ def shuffled_batches(pages: int, batch: int, steps: int) -> Tensor:
     return torch.cat(epochs)[: steps * batch].view(steps, batch)
 
 
+@keeping_memory()
 def train_stage(
     part: nn.Module, inputs: Tensor, targets: Tensor, batches: Tensor, rate: float, hardware: Hardware
 ) -> list[float]:

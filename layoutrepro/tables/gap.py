@@ -39,7 +39,7 @@ PADDING = -100
 
 def standardised(scores: Tensor, present: Tensor) -> Tensor:
     "Each query's scores less their mean, over their standard deviation; 0 where they are not `present`."
-    count = present.sum(dim=-1, keepdim=True)
+    count = present.sum(dim=-1, keepdim=True, dtype=scores.dtype)
     # Neither the deviation nor a softmax changes with the mean, so it needs no gradient.
     mean = scores.detach().where(present, 0).sum(dim=-1, keepdim=True) / count.clamp(min=1)
     centred = torch.where(present, scores, mean).sub_(mean)

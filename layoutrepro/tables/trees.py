@@ -6,6 +6,7 @@ __all__ = ['Node', 'Tree', 'as_tree', 'table_tree', 'reference_tokens', 'referen
 # %% ../../nbs/tables/trees.ipynb #7f3460ad
 import re
 from collections.abc import Hashable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from lxml import etree
@@ -41,8 +42,8 @@ def table_tree(table: Table) -> Tree:
         for row in rows:
             nodes.append((2, "tr", ""))
             nodes += [(3, (rowspan, colspan), content) for content, rowspan, colspan in row]
-    tags = [token for _, _, content in nodes if type(content) is tuple for token in content if len(token) > 1]
-    return as_tree(nodes, len([tag for tag in tags if tag[1] != "/"]))
+    tokens = list(chain.from_iterable([content for _, _, content in nodes if type(content) is tuple]))
+    return as_tree(nodes, sum([tokens.count(tag) for tag in set(tokens) if tag[1:2] not in ("", "/")]))
 
 # %% ../../nbs/tables/trees.ipynb #6b1bcbf1
 def reference_tokens(element: Any) -> list[str]:
