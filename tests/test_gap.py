@@ -115,3 +115,12 @@ def test_finite_masks_are_padding_and_nan_is_not(form):
     target[0, 0] = 12
     with pytest.raises(UserError, match="padded candidate"):
         gap_loss(scores, target, positions, form=form)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_batch_too_large_for_one_pass_is_the_mean_of_its_tables(form):
+    torch.manual_seed(0)
+    scores, target = torch.randn(5, 400, 400), torch.randint(400, (5, 400))
+    arguments = scores, target, torch.randint(30, (5, 400, 2))
+    alone = [gap_loss(*(tensor[[b]] for tensor in arguments), form=form) for b in range(5)]
+    assert gap_loss(*arguments, form=form).item() == pytest.approx(sum(alone).item() / 5, rel=1e-6)
