@@ -7,8 +7,6 @@ __all__ = ['load_backbone', 'freeze', 'learning', 'MixedModuleTracer', 'late_nod
 import logging
 from typing import Any
 
-import timm
-from timm.models import group_parameters
 from torch import fx, nn
 
 from ..core.errors import UserError
@@ -16,6 +14,8 @@ from ..core.errors import UserError
 # %% ../../nbs/pages/backbones.ipynb #e2d7cc06
 def load_backbone(name: str, classes: int, side: int, pretrained: bool = True) -> Any:
     "timm's model `name` for square images, with a new head of `classes` outputs."
+    import timm  # takes seconds, which redrawing a result need not spend
+
     try:
         config = timm.get_pretrained_cfg(name, allow_unregistered=False)
     except RuntimeError:
@@ -35,6 +35,8 @@ def load_backbone(name: str, classes: int, side: int, pretrained: bool = True) -
 # %% ../../nbs/pages/backbones.ipynb #f71c8fdd
 def freeze(model: Any, layers: int) -> None:
     "Freeze the first `layers` layers, and let the rest learn."
+    from timm.models import group_parameters
+
     groups = group_parameters(model, model.group_matcher(coarse=False), return_values=True)
     if not 0 <= layers < len(groups):
         raise UserError(f"This backbone has {len(groups)} layers, so it cannot have {layers} frozen.")
