@@ -28,7 +28,7 @@ export: .venv  # from nothing, or a deleted notebook would leave its module behi
 	"$(BIN)/nbdev_export"
 
 lab: .venv
-	PATH="$(BIN):$$PATH" jupyter lab nbs/index.ipynb $(ARGS)
+	PATH="$(BIN):$$PATH" jupyter lab --ServerApp.root_dir="$(CURDIR)" nbs/index.ipynb $(ARGS)
 
 benchmark: .venv
 	"$(BIN)/layoutrepro" reproduce --profile full --only benchmark $(OPTIONS)

@@ -13,6 +13,7 @@ from typing import Any
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
 
 from .errors import UserError, check_choice
 from .places import HOME, data_folder, output_folder
@@ -46,6 +47,7 @@ def execute(notebook: Path, result: Path, parameters: dict[str, Any] | None = No
     "Run a notebook with papermill. Its progress bars come through, and its `UserError` becomes ours."
     result.parent.mkdir(parents=True, exist_ok=True)
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # after Ctrl-C it logs the interrupted cell
     options: dict[str, Any] = {
         "kernel_name": "python3",
         "kernel_manager_class": ThisPython,
@@ -60,6 +62,10 @@ def execute(notebook: Path, result: Path, parameters: dict[str, Any] | None = No
         if error.ename == UserError.__name__:
             raise UserError(error.evalue) from None
         raise
+    except DeadKernelError:
+        raise UserError(
+            f"The kernel of {notebook.stem} died. Run the same command again to resume."
+        ) from None
 
 # %% ../../nbs/core/reproduce.ipynb #773e3754
 def reproduce(
