@@ -1,0 +1,130 @@
+"The pointer network: its grammar, its cache, and training that stops or is shared."
+
+from copy import deepcopy
+from itertools import product
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from layoutrepro.core.errors import UserError
+from layoutrepro.core.hardware import Hardware
+from layoutrepro.tables.decoding import decode, filled
+from layoutrepro.tables.designs import random_design
+from layoutrepro.tables.examples import Example, answer, batch_examples, question
+from layoutrepro.tables.grammar import BODY, END, TAGS, Cursor, table_of, true_tags
+from layoutrepro.tables.lattice import clustered, cores_of
+from layoutrepro.tables.losses import PointerLoss, span_contrastive
+from layoutrepro.tables.network import PointerNetwork, Size, Swin
+from layoutrepro.tables.otsl import from_otsl
+from layoutrepro.tables.training import Schedule, planned_batches, train, train_in_parallel
+from layoutrepro.tables.typesetting import generated_table
+
+TINY = Size(16, 2, 2, Swin(32, 4, 8, (1, 1), (1, 2), 4), "tags and boxes")
+
+
+@pytest.fixture(scope="module")
+def specimens():
+    small = [n for n in range(20) if len(generated_table(n).bounds) < 40][:7]
+    return [generated_table(n, level="line", image=True) for n in small]
+
+
+@pytest.fixture(scope="module")
+def examples(specimens):
+    return [Example(question(s, clustered(cores_of(s.bounds))), answer(s)) for s in specimens]
+
+
+@pytest.fixture
+def network():
+    torch.manual_seed(0)
+    return PointerNetwork(TINY)
+
+
+def weights(network):
+    return torch.nn.utils.parameters_to_vector(network.parameters()).detach()
+
+
+def test_the_cursor_allows_exactly_the_valid_grids():
+    def is_allowed(tokens):
+        cursor = Cursor(shape=(2, 3))
+        for tag in (BODY, *map(TAGS.index, tokens), END):
+            if tag not in cursor.allowed():
+                return False
+            cursor.write(tag)
+        return True
+
+    def is_valid(tokens):
+        try:
+            return bool(from_otsl(tokens))
+        except UserError:
+            return False
+
+    grids = [[*slots[:3], "NL", *slots[3:], "NL"] for slots in product("CLUX", repeat=6)]
+    assert list(map(is_allowed, grids)) == list(map(is_valid, grids))
+    assert sum(map(is_allowed, grids)) == 34  # the ways to tile 2 × 3 with rectangles
+
+
+@given(st.integers(0, 10**6))
+def test_a_true_table_can_be_written(seed):
+    table, cursor = random_design(Random(seed)), Cursor()
+    for tag in true_tags(table)[0]:
+        assert tag in cursor.allowed()
+        cursor.write(tag)
+    assert [cell[1:] for cell in table_of(cursor.tags).cells] == [cell[1:] for cell in table.cells]
+
+
+def test_the_true_pointers_rebuild_the_table(specimens, examples):
+    for specimen, (_, right) in zip(specimens, examples):
+        assert filled(table_of(right.tags), specimen, right.cell_of) == specimen.table
+
+
+def test_cached_decoding_matches_a_whole_pass(network, specimens, examples):
+    for parameter in network.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)  # the image path starts switched off
+    questions = [example.question for example in examples]
+    for specimen, asked, found in zip(specimens, questions, decode(network, questions)):
+        its_own = answer(specimen._replace(table=found.structure, cell_of=found.scores.argmax(axis=1)))
+        outputs = network(*batch_examples([Example(asked, its_own)], TINY.side))
+        scores = outputs.pointer + torch.nn.functional.logsigmoid(-10 * outputs.emptiness)[:, None]
+        assert np.allclose(scores[0].detach(), found.scores, atol=1e-3)
+
+
+def test_the_contrastive_loss_matches_its_formula():
+    torch.manual_seed(0)
+    spans, z = [(0, 1), (0, 3), (1, 3), (2, 3), (4, 5)], torch.nn.functional.normalize(torch.randn(5, 4))
+    expected = []
+    for i, (a, b) in enumerate(spans[:4]):
+        others = [p for p in range(5) if p != i]
+        c = [len({*range(a, b)} & {*range(*spans[p])}) ** 2 / (b - a) / len(range(*spans[p])) for p in others]
+        expected.append(-(torch.tensor(c) @ (z[others] @ z[i] / 0.1).log_softmax(0)) / sum(c))
+    found = span_contrastive(z[None], torch.tensor([spans]), torch.ones(1, 5).bool())
+    assert found == pytest.approx(np.mean(expected), rel=1e-5)
+
+
+SCHEDULE = Schedule(4, 3, 1e-2, PointerLoss("gap"))
+BATCHES = planned_batches(range(7), SCHEDULE, seed=0)
+
+
+def test_a_resumed_run_ends_where_an_unbroken_one_does(network, examples, tmp_path):
+    unbroken, checkpoint = deepcopy(network), tmp_path / "checkpoint"
+    history = train(unbroken, examples, BATCHES, SCHEDULE, Hardware())
+    with pytest.raises(IndexError):
+        train(network, examples, [*BATCHES[:2], [99]], SCHEDULE, Hardware(), checkpoint, save_every=0)
+    resumed = PointerNetwork(TINY)
+    assert train(resumed, examples, BATCHES, SCHEDULE, Hardware(), checkpoint) == history
+    assert torch.equal(weights(resumed), weights(unbroken))
+
+
+def test_two_processes_train_as_one_does(network, examples, tmp_path):
+    alone, start = deepcopy(network), weights(network)
+    train(alone, examples, BATCHES, SCHEDULE, Hardware())
+    train_in_parallel(2, network, examples, BATCHES, SCHEDULE, Hardware(), tmp_path / "checkpoint")
+    assert (weights(network) - weights(alone)).norm() < 0.02 * (weights(alone) - start).norm()
+
+
+def test_bf16_training_stays_finite(network, examples):
+    history = train(network, examples, BATCHES, SCHEDULE, Hardware(precision="bf16"))
+    assert np.isfinite(history).all()
