@@ -10,8 +10,8 @@ from scipy import ndimage
 from layoutrepro.core.errors import UserError
 from layoutrepro.pages.books import SETTINGS, random_book
 from layoutrepro.pages.images import as_grey, read_scan, thumbnail
+from layoutrepro.pages.labels import read_real_pages
 from layoutrepro.pages.masking import responses, separator_mask
-from layoutrepro.pages.real import read_real_pages
 from layoutrepro.pages.reflections import FLIPS, SHAPES, flip_image, flip_shape, label_of
 from layoutrepro.pages.synthetic import collection, print_page
 
@@ -116,7 +116,7 @@ def test_labels_as_spreadsheets_save_them(tmp_path, text):
     (tmp_path / "pages" / "a.jpg").touch()
     (tmp_path / "pages" / "labels.csv").write_bytes(text.encode())
     assert read_real_pages(tmp_path).to_numpy().tolist() == [
-        [tmp_path / "pages" / "a.jpg", "L", "original", "007"]
+        [tmp_path / "pages" / "a.jpg", "L", "L", "original", "007"]
     ]
 
 

@@ -50,10 +50,10 @@ def write_ledger(out: Path) -> pd.DataFrame:
 def readable(ledger: pd.DataFrame) -> pd.DataFrame:
     "Ledger rows for people, with values and intervals in one column."
     found = map(Estimate, ledger.ours, ledger.low, ledger.high)
-    ours = [format(e, "g" if pd.isna(e.low) else ".3f") for e in found]
+    ours = [format(e, "g" if pd.isna(e.low) else ".4f" if e.high - e.low < 0.02 else ".3f") for e in found]
     columns = {
         "Claim": ledger.statement,
-        "Paper": ledger.reported.map("{:g}".format),
+        "Paper": ledger.reported.map("{:g}".format).replace("nan", "no figure"),
         "Our data": ledger.dataset,
     }
     return pd.DataFrame(columns | {"Ours (95% interval)": ours, "Verdict": ledger.verdict})

@@ -17,7 +17,7 @@ from .errors import UserError
 from .ledger import readable
 from .places import COMMITTED_RESULTS, HOME
 from .profiles import get_profile
-from .reproduce import NOTEBOOKS, execute
+from .reproduce import NOTEBOOKS, ThisPython, execute, shared_kernel
 
 # %% ../../nbs/core/publish.ipynb #93977747
 def publishable_results(run: Path) -> list[Path]:
@@ -76,22 +76,22 @@ def publish(run: Path) -> None:
         raise UserError("Publishing needs a checkout of the project.")
     for file in publishable_results(run):
         shutil.copy(file, COMMITTED_RESULTS)
-    with TemporaryDirectory() as name:
+    with TemporaryDirectory() as name, shared_kernel() as kernel:
         out = Path(name)
         shutil.copytree(COMMITTED_RESULTS, out / "results")
         for path in NOTEBOOKS.values():
-            refresh(path, out, {"profile": "full", "out": name, "replot": True})
+            refresh(kernel, path, out, {"profile": "full", "out": name, "replot": True})
         shutil.rmtree(HOME / "figures", ignore_errors=True)
         shutil.copytree(out / "figures", HOME / "figures")
         shutil.copy(out / "ledger.csv", HOME / "data")
         for path in sorted({*all_notebooks()} - {*NOTEBOOKS.values()}):
-            refresh(path, out)
+            refresh(kernel, path, out)
     readme, table = HOME / "README.md", headline_table(pd.read_csv(HOME / "data" / "ledger.csv"))
     between_marks = re.compile(r"(?<=<!-- ledger -->\n).*(?=<!-- /ledger -->)", re.DOTALL)
     readme.write_text(between_marks.sub(lambda _: f"{table}\n", readme.read_text("utf-8")), "utf-8")
 
 
-def refresh(path: Path, scratch: Path, parameters: dict[str, Any] | None = None) -> None:
+def refresh(kernel: ThisPython, path: Path, scratch: Path, parameters: dict[str, Any] | None = None) -> None:
     "Run a notebook, and save it in place with its outputs."
     print(path.relative_to(HOME), flush=True)
-    nbformat.write(for_reading(execute(path, scratch / "executed.ipynb", parameters)), path)
+    nbformat.write(for_reading(execute(kernel, path, scratch / "executed.ipynb", parameters)), path)

@@ -81,18 +81,21 @@ class Results:
     made_by: str = ""  # the profile that made the rows, which a redrawing does not change
     recipes: tuple[str, ...] = ()
 
-    def results(self, compute: Callable[[], pd.DataFrame], costly: bool = False) -> pd.DataFrame:
-        "The rows that `compute` makes, or stored ones where that is what was asked for."
+    def results(
+        self, compute: Callable[[], pd.DataFrame], costly: bool = False, name: str = ""
+    ) -> pd.DataFrame:
+        "The rows that `compute` makes, or stored ones if asked for. Notebooks may share one `name`."
+        name = name or self.name
         places = {"stored": self.out / "results", "committed": COMMITTED_RESULTS}
         if costly and self.profile.name == "quick" and not (self.fresh or self.replot):
             places = {"committed": COMMITTED_RESULTS}
         elif not self.replot:
             rows = compute().assign(profile=self.profile.name, commit=code_version())
             first = ["profile", "dataset", "seed", "commit"]
-            store_results(self.out / "results", self.name, rows[[*first, *rows.columns.drop(first)]])
+            store_results(self.out / "results", name, rows[[*first, *rows.columns.drop(first)]])
             places = {"computed": self.out / "results"}
         for source, folder in places.items():
-            if (found := stored_results(folder, self.name)) is not None:
+            if (found := stored_results(folder, name)) is not None:
                 self.source, self.made_by = source, found.profile.iloc[0]
                 self.recipes = tuple(found.recipe.unique()) if "recipe" in found else ()
                 say(f"*{self.provenance()}*")

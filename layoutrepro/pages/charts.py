@@ -11,17 +11,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..core.style import OURS, PAPER, SKY, panels
+from ..core.style import OURS, PAPER, SKY, draw_estimate, one_legend, panels
 from .answers import accuracy, answers, macro_f1
 
 # %% ../../nbs/pages/charts.ipynb #d88c8a69
 def draw_arm(ax: Any, y: float, rows: pd.DataFrame, colour: str) -> None:
     "One arm's accuracy on one test set."
-    value, low, high, _ = accuracy(answers(rows))
     label = f"ours, {rows.pages.iloc[0]} test pages" + (" a seed" if rows.books.nunique() > 1 else "")
-    ax.errorbar(
-        value, y, xerr=[[value - low], [high - value]], fmt="o", color=colour, label=label, clip_on=False
-    )
+    draw_estimate(ax, accuracy(answers(rows)), y, color=colour, label=label, clip_on=False)
 
 
 def arms_chart(rows: pd.DataFrame, arms: list[str], reported: Mapping[str, float]) -> Figure:
@@ -38,8 +35,7 @@ def arms_chart(rows: pd.DataFrame, arms: list[str], reported: Mapping[str, float
         ax.set_yticks(range(len(arms)), arms)
         ax.xaxis.set_major_formatter(PercentFormatter(1))
         ax.grid(axis="x", alpha=0.4)
-    handles = dict(zip(*reversed(axes.flat[0].get_legend_handles_labels())))
-    figure.legend(handles.values(), handles, loc="outside upper center", ncols=3, frameon=False)
+    one_legend(figure)
     return figure
 
 

@@ -23,6 +23,7 @@ from layoutrepro.pages.experiments import (
     ABRIDGED,
     RECIPES,
     about,
+    describe,
     plan_trials,
     trial_rows,
     worker_limit,
@@ -85,7 +86,9 @@ def backbones(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
     search = exam_rows(mock_exam, mocks, "rate search", scheduler)
     best = search.loc[search.groupby("arm", sort=False).accuracy.idxmax()]
     finals = [job for name, rate in zip(best.arm, best.rate) for job in plan(name, rate, profile.seeds)]
-    return pd.concat([search, exam_rows(final_exam, finals, "backbones", scheduler)])
+    rows = pd.concat([search, exam_rows(final_exam, finals, "backbones", scheduler)])
+    alike = rows.recipe.str.replace(r" \S+,", " backbones,", n=1, regex=True)
+    return rows.assign(recipe=alike.str.replace(r"frozen up to layer \d+", "early layers frozen", regex=True))
 
 # %% ../../nbs/pages/comparisons.ipynb #0ea1d527
 PIPELINES = {"baseline": "binary", "full pipeline": "both"}
@@ -111,6 +114,7 @@ def active(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
     return pd.DataFrame(
         {"dataset": f"generated-{trial.setting}", "pipeline": pipeline, "acquisition": name, "labels": labels}
         | about(trial)
+        | {"recipe": f"{describe(trial.recipe)} each round, from the last round's weights"}
         | answer_columns(*outcome)
         for (pipeline, (trial, name, *_)), outcomes in zip(curves, results)
         for labels, outcome in zip(budgets, outcomes)

@@ -21,7 +21,7 @@ from ..core.runs import run_all
 from .answers import answer_columns
 from .books import SETTINGS
 from .images import thumbnail
-from .real import read_real_pages
+from .labels import read_real_pages
 from .reflections import LABELS, label_of, with_reflections
 from .training import Recipe
 from .trials import PageSet, Scans, Trial, classify_scans, page_set, run_trial

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from ..core.errors import UserError
 from ..core.hardware import Hardware, best_hardware, keeping_memory
 from .backbones import cut, freeze, learning, load_backbone
-from .depthwise import speed_up_depthwise
+from .depthwise import speed_up_dense, speed_up_depthwise
 
 # %% ../../nbs/pages/training.ipynb #4e9c7313
 @dataclass(frozen=True)
@@ -44,12 +44,17 @@ class Classifier:
     hardware: Hardware
     losses: list[float] = field(default_factory=list)
 
+    @property
+    def at_once(self) -> int:
+        "Small pages go through in larger batches, so that the weights are read less often."
+        return 8 * max(1, 128 // self.side) ** 2
+
     def inputs(self, views: NDArray) -> Iterator[Tensor]:
         "(pages, height, width) → batches of (pages, 3, side, side)."
         device, config = self.hardware.device, self.network.pretrained_cfg
         mean, std = (torch.tensor(config[key], device=device).view(3, 1, 1) for key in ("mean", "std"))
-        for start in range(0, len(views), 8):
-            batch = torch.from_numpy(np.array(views[start : start + 8], np.float32))[:, None]
+        for start in range(0, len(views), self.at_once):
+            batch = torch.from_numpy(np.array(views[start : start + self.at_once], np.float32))[:, None]
             batch = batch / 255 if views.dtype == np.uint8 else batch
             batch = F.interpolate(batch, (self.side, self.side), mode="bilinear", antialias=True)
             yield ((batch.to(device) - mean) / std).contiguous(memory_format=torch.channels_last)
@@ -68,6 +73,7 @@ def new_classifier(recipe: Recipe, classes: int, hardware: Hardware) -> Classifi
     "The recipe's backbone with an untrained head."
     network = load_backbone(recipe.backbone, classes, recipe.side, recipe.pretrained)
     speed_up_depthwise(network)
+    speed_up_dense(network)
     return Classifier(network.to(hardware.device, memory_format=torch.channels_last), recipe.side, hardware)
 
 # %% ../../nbs/pages/training.ipynb #aa3e4d2b
@@ -83,7 +89,7 @@ def train_stage(
 ) -> list[float]:
     "Train whatever learns in `part`, and return the loss at each step."
     for module in part.modules():
-        module.training = learning(module) != {False}  # frozen batch norms keep their statistics
+        module.training = learning(module) != {False} and not isinstance(module, nn.BatchNorm2d)
     learners = [parameter for parameter in part.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(learners, rate, weight_decay=0.05, fused=True)
     balance = 1 / targets.bincount()[targets]
@@ -113,7 +119,7 @@ def fit(classifier: Classifier, views: NDArray, targets: Tensor, recipe: Recipe)
     heads = network.requires_grad_(False).get_classifier()
     nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).requires_grad_(True)
     body, head = cut(late)
-    features = classifier.through(body, iter(middle.split(8)))
+    features = classifier.through(body, iter(middle.split(classifier.at_once)))
     batches = shuffled_batches(len(views), 8 * recipe.batch, recipe.head_steps)
     classifier.losses += train_stage(head, features, targets, batches, recipe.head_rate, hardware)
 

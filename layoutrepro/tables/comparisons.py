@@ -2,29 +2,32 @@
 
 # %% auto #0
 __all__ = ['SMALL', 'TOY', 'PAPER', 'SCALES', 'BASELINE', 'GAP', 'PAIR', 'VARIANTS', 'IMAGE_ARMS', 'Scale', 'describe', 'Bench',
-           'planned_pairs', 'pairs', 'variants', 'hint_levels', 'image_path']
+           'planned_pairs', 'pairs', 'decoding_cost', 'variants', 'hint_levels', 'image_path']
 
-# %% ../../nbs/tables/comparisons.ipynb #f2f44102
+# %% ../../nbs/tables/comparisons.ipynb #59da0eb1
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import median
+from timeit import timeit
 
 import pandas as pd
 
-from ..core.hardware import best_hardware
+from ..core.hardware import Hardware, best_hardware
 from ..core.profiles import Profile
 from ..core.runs import run_all
+from .decoding import decode
 from .losses import PointerLoss
 from .marks import mark_columns
 from .network import HINTS, Size, Swin
 from .shelves import Corpus, shelf_digest, shelf_of
 from .sources import real_corpora
 from .training import Schedule
-from .trials import Tables, Trial, run_trial, trained_weights
+from .trials import Tables, Trial, run_trial, trained_network, trained_weights
 
-# %% ../../nbs/tables/comparisons.ipynb #cbfbed07
+# %% ../../nbs/tables/comparisons.ipynb #443c3424
 @dataclass(frozen=True)
 class Scale:
     "A profile's sizes."
@@ -55,14 +58,15 @@ def describe(trial: Trial) -> str:
     "The words that go beside a result. They leave out what an experiment varies."
     size, steps = trial.size, f"{trial.schedule.steps:,} steps of {trial.schedule.batch}"
     if trial.start:
-        return f"{describe(trial.start)}, then {steps}"
+        added = f" with a {size.side} px Swin added" if size.image != trial.start.size.image else ""
+        return f"{describe(trial.start)}, then {steps}{added}"
     state = "untrained " * (trial.schedule.steps < 10)
     sees = f"a {size.side} px Swin" if size.image else "boxes only"
     return (
         f"{state}{size.layers}-layer pointer network, {size.width} wide, {sees}, hints: {size.hints}, {steps}"
     )
 
-# %% ../../nbs/tables/comparisons.ipynb #a32ab045
+# %% ../../nbs/tables/comparisons.ipynb #4aebbad0
 @dataclass(frozen=True)
 class Bench:
     "What all the experiments of one reproduction share."
@@ -74,6 +78,16 @@ class Bench:
     @property
     def scale(self) -> Scale:
         return SCALES[self.profile.name]
+
+    @property
+    def hardware(self) -> Hardware:
+        "A narrow network gains nothing from bf16, so only the paper's size uses it."
+        return best_hardware() if self.scale == PAPER else replace(best_hardware(), precision="fp32")
+
+    @property
+    def workers(self) -> int | None:
+        "A GPU is fed by one worker; a CPU has one for each core."
+        return None if self.hardware.device == "cpu" else 1
 
     def corpora(self) -> list[Corpus]:
         "The generated corpus, then the real ones."
@@ -98,7 +112,7 @@ class Bench:
     def baselines(self, tables: Tables, seeds: int, size: Size | None = None) -> list[Trial]:
         "Cross-entropy from chance, with each seed."
         return [
-            Trial(tables, size or self.scale.size, self.scale.schedule, seed, best_hardware())
+            Trial(tables, size or self.scale.size, self.scale.schedule, seed, self.hardware)
             for seed in range(seeds)
         ]
 
@@ -107,11 +121,14 @@ class Bench:
 
     def rows(self, planned: list[tuple[str, Trial]], title: str) -> pd.DataFrame:
         "Run the trials, after any that they start from. There is a row for each."
-        workers = None if best_hardware().device == "cpu" else 1
         run_all(
-            trained_weights, [(t.start,) for _, t in planned if t.start], "baselines", workers, self.scheduler
+            trained_weights,
+            [(t.start,) for _, t in planned if t.start],
+            "baselines",
+            self.workers,
+            self.scheduler,
         )
-        outcomes = run_all(run_trial, [(trial,) for _, trial in planned], title, workers, self.scheduler)
+        outcomes = run_all(run_trial, [(trial,) for _, trial in planned], title, self.workers, self.scheduler)
         return pd.DataFrame(
             {"dataset": trial.tables.name, "seed": trial.seed, "arm": arm, "recipe": describe(trial)}
             | {"hardware": f"{trial.hardware.device} {trial.hardware.precision}"}
@@ -119,7 +136,7 @@ class Bench:
             for (arm, trial), outcome in zip(planned, outcomes)
         )
 
-# %% ../../nbs/tables/comparisons.ipynb #0ea1d527
+# %% ../../nbs/tables/comparisons.ipynb #d78e73d8
 BASELINE, GAP = "cross-entropy", "GAP"
 PAIR = {BASELINE: PointerLoss(), GAP: PointerLoss("gap")}
 
@@ -145,7 +162,29 @@ def pairs(bench: Bench) -> pd.DataFrame:
         trained_on=rows.dataset.map(trained_on), skipped=[len(skipped[name]) for name in rows.dataset]
     )
 
-# %% ../../nbs/tables/comparisons.ipynb #77cb29ff
+# %% ../../nbs/tables/comparisons.ipynb #e4b543f0
+def decoding_cost(bench: Bench) -> pd.DataFrame:
+    "Each run's size, and its median seconds to decode some test tables."
+    planned = planned_pairs(bench, bench.stock(bench.corpora()[:1]))
+    run_all(trained_weights, [(trial,) for _, trial in planned], "GAP pairs", bench.workers, bench.scheduler)
+    questions = [example.question for example, _ in islice(planned[0][1].tables.shelf("val"), 100)]
+    networks = [trained_network(trial) for _, trial in planned]
+    seconds = [
+        [timeit(partial(decode, network, questions), number=1) for network in networks] for _ in range(3)
+    ]
+    return pd.DataFrame(
+        {
+            "dataset": trial.tables.name,
+            "seed": trial.seed,
+            "arm": arm,
+            "recipe": describe(trial),
+            "tables": len(questions),
+        }
+        | {"seconds": round(median(times), 4), "parameters": sum(p.numel() for p in network.parameters())}
+        for (arm, trial), network, times in zip(planned, networks, zip(*seconds))
+    )
+
+# %% ../../nbs/tables/comparisons.ipynb #f7e41d5d
 VARIANTS = PAIR | {
     "GAP as printed": PointerLoss("gap_as_printed"),
     "GAP, mass-normalised": PointerLoss("gap_mass_normalised"),
@@ -178,7 +217,7 @@ def hint_levels(bench: Bench) -> pd.DataFrame:
     rows = bench.rows(planned, "hints").assign(hints=[trial.size.hints for _, trial in planned])
     return rows.assign(recipe=rows.recipe.str.replace(r" hints: [a-z ]+,", "", regex=True))
 
-# %% ../../nbs/tables/comparisons.ipynb #44efccc6
+# %% ../../nbs/tables/comparisons.ipynb #48296238
 IMAGE_ARMS = {"boxes only": (False, BASELINE), "image": (True, BASELINE), "image, GAP": (True, GAP)}
 
 
@@ -200,4 +239,4 @@ def image_path(bench: Bench) -> pd.DataFrame:
         for start in bench.baselines(tables, bench.profile.seeds, blind)
         for arm, (sees, loss) in IMAGE_ARMS.items()
     ]
-    return bench.rows(planned, "image path")
+    return bench.rows(planned, "image path").assign(recipe=describe(planned[-1][1]))

@@ -5,6 +5,7 @@ __all__ = ['draw_table']
 
 # %% ../../nbs/tables/drawing.ipynb #7fe6b1ac
 from collections.abc import Sequence
+from textwrap import fill
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -15,9 +16,13 @@ from .grid import Table, cell_positions
 
 # %% ../../nbs/tables/drawing.ipynb #e188522b
 def draw_table(
-    table: Table, notes: Sequence[str] = (), colours: Sequence[Any] = (), ax: Axes | None = None
+    table: Table,
+    notes: Sequence[str] = (),
+    colours: Sequence[Any] = (),
+    ax: Axes | None = None,
+    fit: bool = False,
 ) -> Any:
-    "Draw `table`, with a small note and a colour for each cell if given, and return the figure."
+    "Draw `table`, with any note and colour for each cell, and return the figure. `fit` wraps long texts."
     cells, positions = table.cells, cell_positions(table)
     columns = max(column + cell.colspan for cell, (_, column) in zip(cells, positions))
     ax = ax or panels(size=(1.3 * columns, 0.45 * len(table.rows)))[1]
@@ -25,7 +30,14 @@ def draw_table(
         colour = colours[number] if len(colours) else "white"
         ax.add_patch(Rectangle((column, row), cell.colspan, cell.rowspan, fc=colour, ec=GREY, clip_on=False))
         centre = column + cell.colspan / 2, row + cell.rowspan / 2
-        ax.text(*centre, cell.text, ha="center", va="center", parse_math=False)
+        ax.text(
+            *centre,
+            fill(cell.text, 20 * cell.colspan) if fit else cell.text,
+            ha="center",
+            va="center",
+            parse_math=False,
+            size=7 if fit else None,
+        )
         if notes:
             ax.text(column + 0.03, row + 0.08, notes[number], va="top", size=6, color=GREY)
     ax.set(xlim=(0, columns), ylim=(len(table.rows), 0))
