@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['TEXT', 'INSET', 'Span', 'Block', 'inset_lines', 'inset_columns', 'place_inset', 'wrap', 'one_inset', 'several_insets',
-           'two_commentaries', 'column', 'columns', 'running_text', 'no_text', 'compose']
+           'main_text_area', 'two_commentaries', 'column', 'columns', 'running_text', 'no_text', 'compose']
 
 # %% ../../nbs/pages/layouts.ipynb #57989586
 from dataclasses import dataclass, replace
@@ -112,7 +112,7 @@ def one_inset(block: Block, shape: str) -> None:
     place_inset(block, free, lines, columns, pictures=0.5)
     wrap(block, free)
 
-# %% ../../nbs/pages/layouts.ipynb #25dcd75f
+# %% ../../nbs/pages/layouts.ipynb #12166439
 def several_insets(block: Block) -> None:
     free, count = np.ones(block.ink.shape, bool), 2 + block.chance(0.2)
     edges = (block.lines * (np.arange(count + 1) + block.rng.uniform(-0.2, 0.2)) / count).astype(int)
@@ -125,37 +125,36 @@ def several_insets(block: Block) -> None:
     wrap(block, free)
 
 
+def main_text_area(block: Block) -> NDArray:
+    "A central column, which may spread to one side when a commentary runs out, and then to the other."
+    main, pitch, spreads = (
+        np.zeros(block.ink.shape, bool),
+        block.fount.pitch,
+        block.rng.choice([0, 0, 1, 1, 2]),
+    )
+    top = int(block.rng.integers(2, max(4, int(block.lines * block.rng.choice([0.1, 0.1, 0.35])))))
+    top, foot = top * block.chance(0.92), int(top + (block.lines - top) * block.rng.uniform(0.3, 0.95))
+    foot = block.lines if top and block.chance(0.1 + 0.3 * spreads) else foot
+    rows = main[top * pitch + block.gutter * (top > 0) : foot * pitch - block.gutter * (foot < block.lines)]
+    left, right = inset_columns(block, False, False)
+    rows[:, left:right] = True
+    for side in (slice(right), slice(left, None))[:spreads]:
+        rows[int(len(rows) * block.rng.uniform(0.35, 0.95)) :, side] = True
+    return main
+
+
 def two_commentaries(block: Block) -> None:
-    free, pitch, middle = np.ones(block.ink.shape, bool), block.fount.pitch, block.across(0.42, 0.58)
-    top = int(block.rng.integers(2, max(4, int(block.lines * block.rng.choice([0.1, 0.35]))))) * block.chance(
-        0.9
-    )
-    foot = (
-        int(top + (block.lines - top) * block.rng.uniform(0.3, 0.95))
-        if block.chance(0.88) or not top
-        else block.lines
-    )
-    (left, right), slit = (
-        inset_columns(block, False, False),
-        slice(middle - block.gutter // 2 - 1, middle + block.gutter // 2 + 1),
-    )
-    main = np.zeros_like(free)
-    main[
-        top * pitch + block.gutter * (top > 0) : foot * pitch - block.gutter * (foot < block.lines),
-        left:right,
-    ] = True
-    if block.chance(0.4):
-        main[
-            int(pitch * block.rng.uniform(top + 0.4 * (foot - top), foot)) : foot * pitch - block.gutter,
-            :right,
-        ] = True
+    main, middle = main_text_area(block), block.across(0.42, 0.58)
     block.roles[main] = INSET
-    reach = np.ones((2 * block.gutter + 1,) * 2, np.uint8)
-    free &= cv2.dilate(main.view(np.uint8), reach) == 0
-    if block.chance(0.3):
+    free = cv2.dilate(main.view(np.uint8), np.ones((2 * block.gutter + 1,) * 2, np.uint8)) == 0
+    slit, top = (
+        slice(middle - block.gutter // 2 - 1, middle + block.gutter // 2 + 1),
+        main.any(axis=1).argmax(),
+    )
+    if block.chance(0.2):
         main[:, slit] = False
     set_text(block.ink, main, replace(block.other_fount(1.05, 1.8), headings=0), block.rng)
-    free[: top * pitch if top and block.chance(0.4) else len(free), slit] = False
+    free[: top if top and block.chance(0.5) else len(free), slit] = False
     if free[:, slit].any() or block.chance(0.5):
         set_text(block.ink, free, block.fount, block.rng)
         return
@@ -232,7 +231,7 @@ def no_text(block: Block) -> None:
         draw_picture(piece, block.rng) if is_device else fill_text(piece, fount, block.rng)
         y += tall + int(log_uniform(2, 60, block.rng))
 
-# %% ../../nbs/pages/layouts.ipynb #203e294a
+# %% ../../nbs/pages/layouts.ipynb #cddd7f6e
 def compose(shape: str, height: int, width: int, rng: np.random.Generator) -> Block:
     "A text block of `shape`, about `height` by `width`."
     lines = log_uniform(22, 105, rng) if shape in SHAPES or rng.random() < 0.8 else rng.uniform(12, 24)

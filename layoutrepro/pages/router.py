@@ -19,11 +19,10 @@ from .images import Grey
 from .kinds import PLAIN, ROUTER_SHAPES, flipped_shape, label_for
 from .reflections import FLIPS, Flip, flip_image
 
-# %% ../../nbs/pages/router.ipynb #b80f7c59
+# %% ../../nbs/pages/router.ipynb #af60582e
 CONVOLUTIONS = (  # size, stride and channels
-    (4, 4, 24),
+    (4, 4, 16),
     (3, 2, 32),
-    (3, 1, 32),
     (3, 2, 48),
     (3, 1, 48),
     (3, 1, 48),
@@ -77,8 +76,8 @@ def route_of(probabilities: NDArray, classes: Sequence[str]) -> Route:
     label = label_for(shape)
     return Route(label, shape, min(1, sum(p for other, p in chance.items() if label_for(other) == label)))
 
-# %% ../../nbs/pages/router.ipynb #9c684f78
-NO_DOUBT = 0.97
+# %% ../../nbs/pages/router.ipynb #57d85a4d
+NO_DOUBT = 0.95
 
 
 @cache

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from .router import CONVOLUTIONS, Weights
 
-# %% ../../nbs/pages/router_network.ipynb #ffa57820
-ROLES_FROM, SCALE = 8, 64  # the convolution that the second head reads, and grey levels to one unit
+# %% ../../nbs/pages/router_network.ipynb #b71abf69
+ROLES_FROM, SCALE = 7, 64  # the convolution that the second head reads, and grey levels to one unit
 
 
 class RouterNetwork(nn.Module):
@@ -38,7 +38,7 @@ class RouterNetwork(nn.Module):
                 roles = F.pixel_shuffle(self.roles(x), 4)
         return self.head(x.mean(dim=(2, 3))).float(), roles.float()
 
-# %% ../../nbs/pages/router_network.ipynb #9109f708
+# %% ../../nbs/pages/router_network.ipynb #a317895c
 def weights_of(network: RouterNetwork) -> Weights:
     "The network as NumPy runs it, rounded to the 16 bits in which it is stored."
     weights = {"head": network.head.weight.T, "offsets": network.head.bias}

@@ -20,7 +20,7 @@ from .pictures import draw_picture
 from .reflections import Flip, flip_image
 from .typefaces import smooth_noise
 
-# %% ../../nbs/pages/scanning.ipynb #1f2888f0
+# %% ../../nbs/pages/scanning.ipynb #51ee72ed
 def add_head(margin: Grey, block: Block) -> None:
     "A running head and a page number, at the foot of `margin`."
     fount, width = block.other_fount(0.8, 1.9 if block.chance(0.4) else 1.1), margin.shape[1]
@@ -34,7 +34,7 @@ def add_head(margin: Grey, block: Block) -> None:
 
 def add_notes(margin: Grey, block: Block) -> None:
     "Notes or headings, here and there down `margin`, which has the text on its left."
-    fount, y = replace(block.other_fount(0.55, 1), verse=True, headings=0), 0
+    fount, y = replace(block.other_fount(0.55, 1.15), verse=True, headings=0), 0
     notes, sparseness = (
         margin[:, block.gutter : block.gutter + block.across(0.06, 0.2)],
         log_uniform(15, 200, block.rng),
@@ -165,8 +165,8 @@ def aged(small: Grey, rng: np.random.Generator) -> Grey:
     )
     return seen.clip(0, 255).astype(np.uint8)
 
-# %% ../../nbs/pages/scanning.ipynb #5d60b1d0
-SHARES = np.array([6, 6, 5, 5, 5, 5, 6, 17, 4, 4, 16, 13, 8]) / 100
+# %% ../../nbs/pages/scanning.ipynb #22c04d2c
+SHARES = np.array([7, 7, 5, 5, 4, 4, 6, 20, 3, 3, 16, 12, 8]) / 100
 
 
 class Sample(NamedTuple):
