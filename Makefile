@@ -3,7 +3,7 @@ PROFILE ?= quick
 BIN := $(CURDIR)/.venv/bin
 OPTIONS := $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-.PHONY: reproduce test lint export lab benchmark publish .venv
+.PHONY: reproduce test lint export lab benchmark weights publish .venv
 
 reproduce: .venv  # PROFILE=full, DATA=folder and ARGS="--only NAME" are passed on
 	"$(BIN)/layoutrepro" reproduce --profile $(PROFILE) $(OPTIONS)
@@ -32,6 +32,9 @@ lab: .venv
 
 benchmark: .venv
 	"$(BIN)/layoutrepro" reproduce --profile full --only benchmark $(OPTIONS)
+
+weights: .venv  # ARGS="--only router" needs no DATA
+	"$(BIN)/layoutrepro" weights $(OPTIONS)
 
 publish: RUN ?= runs/full
 publish: .venv

@@ -4,13 +4,15 @@
 __all__ = ['BACKBONES', 'RATES', 'PIPELINES', 'BUDGETS', 'LEAN_BUDGETS', 'LEAN_TEST_PAGES', 'lean', 'trials_in', 'exam_rows',
            'backbone_recipe', 'backbones', 'active', 'shortcut', 'controls']
 
-# %% ../../nbs/pages/comparisons.ipynb #f2f44102
+# %% ../../nbs/pages/comparisons.ipynb #e870090f
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ..core.errors import UserError
 from ..core.profiles import Profile
 from ..core.runs import run_all
 from .active import ACQUISITIONS
@@ -23,6 +25,7 @@ from layoutrepro.pages.experiments import (
     ABRIDGED,
     RECIPES,
     about,
+    dataset_of,
     describe,
     plan_trials,
     trial_rows,
@@ -32,7 +35,7 @@ from .shortcut import shortcut_exam
 from .training import Recipe
 from .trials import Trial
 
-# %% ../../nbs/pages/comparisons.ipynb #41a69ed9
+# %% ../../nbs/pages/comparisons.ipynb #5ad28141
 def lean(profile: Profile, **cuts: int) -> Recipe:
     "The profile's recipe, with further `cuts` if it is the abridged one."
     recipe = RECIPES[profile.name]
@@ -49,7 +52,7 @@ def exam_rows(
     "Run each (arm, trial, further arguments). There is a row for each run and test set."
     exams = run_all(exam, [job[1:] for job in planned], title, worker_limit(planned[0][1]), scheduler)
     return pd.DataFrame(
-        {"dataset": f"generated-{trial.setting}", "arm": arm, "test_set": test_set, "rate": trial.recipe.rate}
+        {"dataset": dataset_of(trial), "arm": arm, "test_set": test_set, "rate": trial.recipe.rate}
         | about(trial)
         | {cost: round(getattr(sat, cost), 5) for cost in Exam._fields[1:]}
         | answer_columns(*outcome)
@@ -57,7 +60,7 @@ def exam_rows(
         for test_set, outcome in sat.outcomes.items()
     )
 
-# %% ../../nbs/pages/comparisons.ipynb #e7f80018
+# %% ../../nbs/pages/comparisons.ipynb #1e87aad3
 BACKBONES = {  # timm's name, and the layers frozen when abridged
     "ConvNeXt-Tiny": ("convnext_tiny.fb_in1k", 7),
     "EfficientNet-B0": ("efficientnet_b0.ra_in1k", 6),
@@ -74,12 +77,12 @@ def backbone_recipe(profile: Profile, backbone: str, rate: float) -> Recipe:
     recipe = lean(profile, side=64, steps=100, frozen_layers=frozen)
     return replace(recipe, backbone=name if recipe.pretrained else recipe.backbone, rate=rate)
 
-# %% ../../nbs/pages/comparisons.ipynb #a32ab045
-def backbones(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
+# %% ../../nbs/pages/comparisons.ipynb #13f62a39
+def backbones(profile: Profile, data: Path | None = None, scheduler: str | None = None) -> pd.DataFrame:
     "The search's rows, then the full pipeline with each backbone at its chosen rate."
 
     def plan(backbone: str, rate: float, seeds: int) -> list[tuple[str, Trial]]:
-        planned = plan_trials(profile, ["both"], seeds, backbone_recipe(profile, backbone, rate))
+        planned = plan_trials(profile, ["both"], seeds, backbone_recipe(profile, backbone, rate), data)
         return [(backbone, trial) for _, trial in planned]
 
     mocks = [job for name in BACKBONES for rate in RATES for job in trials_in("varied", plan(name, rate, 1))]
@@ -90,29 +93,32 @@ def backbones(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
     alike = rows.recipe.str.replace(r" \S+,", " backbones,", n=1, regex=True)
     return rows.assign(recipe=alike.str.replace(r"frozen up to layer \d+", "early layers frozen", regex=True))
 
-# %% ../../nbs/pages/comparisons.ipynb #0ea1d527
+# %% ../../nbs/pages/comparisons.ipynb #db499c49
 PIPELINES = {"baseline": "binary", "full pipeline": "both"}
 BUDGETS = {"smoke": (3, 6), "paper": tuple(range(8, 121, 8))}
 LEAN_BUDGETS, LEAN_TEST_PAGES = (8, 16, 28, 44, 64), 160
 
 
-def active(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
+def active(profile: Profile, data: Path | None = None, scheduler: str | None = None) -> pd.DataFrame:
     "A row for each point of each learning curve."
     recipe = lean(profile, side=64, steps=20, head_steps=100)
-    budgets = BUDGETS.get(profile.name, LEAN_BUDGETS)
-    curves = [
-        (
-            pipeline,
-            (trial, name, budgets, trial.large_test_pages if profile.name in BUDGETS else LEAN_TEST_PAGES),
-        )
+    planned = [
+        (pipeline, trial)
         for pipeline, arm in PIPELINES.items()
-        for _, trial in plan_trials(profile, [arm], profile.seeds, recipe)
-        for name in ACQUISITIONS
+        for _, trial in plan_trials(profile, [arm], profile.seeds, recipe, data)
+    ]
+    pool = min(len(trial.given.train.shapes) if trial.given else trial.train_pages for _, trial in planned)
+    budgets = tuple(budget for budget in BUDGETS.get(profile.name, LEAN_BUDGETS) if budget <= pool)
+    if len(budgets) < 2:
+        raise UserError(f"A learning curve needs more than the {pool} training pages that there are.")
+    test_pages = planned[0][1].large_test_pages if profile.name in BUDGETS else LEAN_TEST_PAGES
+    curves = [
+        (pipeline, (trial, name, budgets, test_pages)) for pipeline, trial in planned for name in ACQUISITIONS
     ]
     jobs = [job for _, job in curves]
     results = run_all(learning_curve, jobs, "learning curves", worker_limit(jobs[0][0]), scheduler)
     return pd.DataFrame(
-        {"dataset": f"generated-{trial.setting}", "pipeline": pipeline, "acquisition": name, "labels": labels}
+        {"dataset": dataset_of(trial), "pipeline": pipeline, "acquisition": name, "labels": labels}
         | about(trial)
         | {"recipe": f"{describe(trial.recipe)} each round, from the last round's weights"}
         | answer_columns(*outcome)
@@ -120,7 +126,7 @@ def active(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
         for labels, outcome in zip(budgets, outcomes)
     )
 
-# %% ../../nbs/pages/comparisons.ipynb #77cb29ff
+# %% ../../nbs/pages/comparisons.ipynb #514bd0d0
 def shortcut(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
     "The ablation's four arms, where type predicts class in training."
     planned = trials_in("clean", plan_trials(profile, ABLATION_ARMS, profile.seeds, lean(profile, steps=100)))
@@ -128,9 +134,10 @@ def shortcut(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
     return exam_rows(shortcut_exam, jobs, "planted shortcut", scheduler).assign(dataset="generated-planted")
 
 
-def controls(profile: Profile, scheduler: str | None = None) -> pd.DataFrame:
+def controls(profile: Profile, data: Path | None = None, scheduler: str | None = None) -> pd.DataFrame:
     "The two controls, with the ablation's binary and flips arms beside them."
-    planned = trials_in("varied", plan_trials(profile, ["binary", "flips"], profile.seeds))
+    everywhere = plan_trials(profile, ["binary", "flips"], profile.seeds, data=data)
+    planned = trials_in("varied", everywhere) + trials_in("clc", everywhere)
     jobs = [(control, trial, control) for arm, trial in planned if arm == "binary" for control in CONTROLS]
     rows = [trial_rows(planned, scheduler), exam_rows(control_exam, jobs, "controls", scheduler)]
     return pd.concat(rows).dropna(axis=1)

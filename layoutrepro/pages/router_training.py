@@ -62,7 +62,7 @@ def lessons(course: Course) -> Iterator[list[Sample]]:
         flipped = (page.flipped(Flip(int(rng.integers(4)) * course.reflect)) for page in batch)
         yield [page._replace(thumbnail=relit(page.thumbnail, rng)) for page in flipped]
 
-# %% ../../nbs/pages/router_training.ipynb #ef0a61fa
+# %% ../../nbs/pages/router_training.ipynb #f1d41a7e
 @keeping_memory()
 def descend(network: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float) -> None:
     "Take `steps` down `loss`, at a rate that warms up and then falls to nothing."
@@ -86,7 +86,7 @@ def best_temperature(scores: NDArray, is_right: NDArray) -> float:
 
     return round(float(minimize_scalar(surprise, bounds=(0.3, 5)).x), 3)
 
-# %% ../../nbs/pages/router_training.ipynb #f23441e6
+# %% ../../nbs/pages/router_training.ipynb #483b521c
 def trained_router(course: Course, hardware: Hardware) -> Router:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(course.seed)

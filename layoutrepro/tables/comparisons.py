@@ -4,7 +4,7 @@
 __all__ = ['SMALL', 'TOY', 'PAPER', 'SCALES', 'BASELINE', 'GAP', 'PAIR', 'VARIANTS', 'IMAGE_ARMS', 'Scale', 'describe', 'Bench',
            'planned_pairs', 'pairs', 'decoding_cost', 'variants', 'hint_levels', 'image_path']
 
-# %% ../../nbs/tables/comparisons.ipynb #59da0eb1
+# %% ../../nbs/tables/comparisons.ipynb #f7b0246a
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +16,7 @@ from timeit import timeit
 import pandas as pd
 
 from ..core.hardware import Hardware, best_hardware
+from ..core.places import having
 from ..core.profiles import Profile
 from ..core.runs import run_all
 from .decoding import decode
@@ -66,7 +67,7 @@ def describe(trial: Trial) -> str:
         f"{state}{size.layers}-layer pointer network, {size.width} wide, {sees}, hints: {size.hints}, {steps}"
     )
 
-# %% ../../nbs/tables/comparisons.ipynb #4aebbad0
+# %% ../../nbs/tables/comparisons.ipynb #b0c36f76
 @dataclass(frozen=True)
 class Bench:
     "What all the experiments of one reproduction share."
@@ -91,7 +92,8 @@ class Bench:
 
     def corpora(self) -> list[Corpus]:
         "The generated corpus, then the real ones."
-        real = real_corpora(self.data, official=self.profile.name == "paper") if self.data else []
+        data = having(self.data, "tables/*[tT]ab*")
+        real = real_corpora(data, official=self.profile.name == "paper") if data else []
         sized = [
             Corpus(most=self.scale.generated),
             *(replace(corpus, most=self.scale.real) for corpus in real),

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['scored', 'damaged_rows', 'real_predictions', 'metric_rows', 'disagreement']
 
-# %% ../../nbs/tables/experiments.ipynb #a1c012b4
+# %% ../../nbs/tables/experiments.ipynb #754adfbd
 from collections.abc import Mapping
 from pathlib import Path
 from random import Random
@@ -11,13 +11,14 @@ from random import Random
 import pandas as pd
 
 from ..core.errors import UserError
+from ..core.places import having
 from ..core.statistics import Estimate, estimate_share
 from .files import Entry, read_tables
 from .markup import to_html
 from .scoring import score_tables
 from .synthetic import DAMAGE, damaged, random_table
 
-# %% ../../nbs/tables/experiments.ipynb #32df4739
+# %% ../../nbs/tables/experiments.ipynb #ecfe1692
 def scored(pred: Mapping[str, Entry], true: Mapping[str, Entry]) -> pd.DataFrame:
     "A row for each table, with TEDS in both conventions."
     ours, reference = (pd.DataFrame(score_tables(pred, true, convention)[0]) for convention in (False, True))
@@ -45,10 +46,11 @@ def real_predictions(data: Path) -> tuple[dict[str, Entry], dict[str, Entry]]:
 
 def metric_rows(count: int, data: Path | None = None) -> pd.DataFrame:
     "The generated tables' scores, and the real predictions' if there are any."
+    data = having(data, "tables/predictions")
     real = [scored(*real_predictions(data)).assign(dataset="real-pubtabnet", damage="real")] if data else []
     return pd.concat([damaged_rows(count), *real])
 
-# %% ../../nbs/tables/experiments.ipynb #43b8e7a0
+# %% ../../nbs/tables/experiments.ipynb #069a2d12
 def disagreement(rows: pd.DataFrame) -> Estimate:
     "The share of tables that TEDS passes and PA fails."
     counts = rows.assign(

@@ -4,7 +4,7 @@
 __all__ = ['Recognised', 'WORTH_WORKERS', 'WORKER_MEMORY', 'OPENING', 'recognise', 'recognised_lines', 'check_files',
            'recognise_file']
 
-# %% ../../nbs/tables/recognition.ipynb #75e2d2ef
+# %% ../../nbs/tables/recognition.ipynb #75d8fd6b
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,13 +13,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..core.errors import UserError
-from ..core.models import replacing
 from ..core.runs import chunks, local_workers, streamed, worker_count
+from ..core.writing import check_ours, replacing
 from .markup import to_html
 from .pubtabnet import read_json_lines
 from .specimens import Skipped, Specimen
 
-# %% ../../nbs/tables/recognition.ipynb #da577472
+# %% ../../nbs/tables/recognition.ipynb #f3bcb3e1
 Recognised = tuple[str, str] | Skipped  # a name and its HTML, or why there is none
 
 
@@ -34,7 +34,7 @@ def recognise(tables: Iterable[Specimen | Skipped]) -> list[Recognised]:
     pairs = [(table.name, next(found) if isinstance(table, Specimen) else table) for table in given]
     return [table if isinstance(table, Skipped) else (name, to_html(table)) for name, table in pairs]
 
-# %% ../../nbs/tables/recognition.ipynb #6fb91516
+# %% ../../nbs/tables/recognition.ipynb #3824d672
 WORTH_WORKERS, WORKER_MEMORY = 6_000_000, 2**30  # bytes
 
 
@@ -47,17 +47,14 @@ def recognised_lines(file: Path) -> Iterator[Recognised]:
     with local_workers(count, WORKER_MEMORY) as pool:
         yield from (table for done in streamed(pool, recognise, work, ahead=2 * count) for table in done)
 
-# %% ../../nbs/tables/recognition.ipynb #c3ebde60
+# %% ../../nbs/tables/recognition.ipynb #cf8379f3
 OPENING = b"{ \t\n"
 
 
 def check_files(tables: Path, out: Path) -> None:
     if tables.is_dir() or not tables.exists():
         raise UserError(f"There is no file {tables}. Give a JSON lines file in PubTabNet's format.")
-    if out.exists():
-        with out.open("rb") as existing:
-            if existing.read(len(OPENING)) not in (b"", OPENING):
-                raise UserError(f"{out} exists and was not written by this command; choose another --out.")
+    check_ours(out, OPENING.decode())
 
 
 def recognise_file(tables: Path, out: Path) -> tuple[int, int]:
