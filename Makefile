@@ -26,6 +26,7 @@ export: .venv  # from nothing, or a deleted notebook would leave its module behi
 	"$(BIN)/ruff" format .
 	find layoutrepro -name '*.py' -delete
 	"$(BIN)/nbdev_export"
+	"$(BIN)/layoutrepro" lessons
 
 lab: .venv
 	PATH="$(BIN):$$PATH" jupyter lab --ServerApp.root_dir="$(CURDIR)" nbs/index.ipynb $(ARGS)

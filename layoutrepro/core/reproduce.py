@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PAPER_NOTEBOOKS', 'NOTEBOOKS', 'ThisPython', 'shared_kernel', 'execute', 'reproduce']
 
-# %% ../../nbs/core/reproduce.ipynb #b5bd0378
+# %% ../../nbs/core/reproduce.ipynb #6f3b4d04
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from .errors import UserError, check_choice
 from .places import HOME, data_folder, output_folder
 from .profiles import get_profile
 
-# %% ../../nbs/core/reproduce.ipynb #496f91c5
+# %% ../../nbs/core/reproduce.ipynb #952af33a
 PAPER_NOTEBOOKS = (
     "layout_masking",
     "teds_vs_pa",
@@ -37,6 +37,8 @@ PAPER_NOTEBOOKS = (
     "layout_shortcut",
     "layout_controls",
     "layout_chance",
+    "router_scores",
+    "router_ablation",
     "gap_scores",
     "gap_errors",
     "gap_gradient",
@@ -51,7 +53,7 @@ PAPER_NOTEBOOKS = (
 NOTEBOOKS = {name: HOME / "nbs" / "papers" / f"{name}.ipynb" for name in PAPER_NOTEBOOKS}
 NOTEBOOKS["benchmark"] = HOME / "nbs" / "benchmark.ipynb"
 
-# %% ../../nbs/core/reproduce.ipynb #b25678d8
+# %% ../../nbs/core/reproduce.ipynb #f7802df1
 class ThisPython(AsyncKernelManager):
     "Starts kernels in this environment, whatever else is registered."
 
@@ -64,7 +66,7 @@ class ThisPython(AsyncKernelManager):
         self.last_client = super().client(**options)
         return self.last_client
 
-# %% ../../nbs/core/reproduce.ipynb #773e3754
+# %% ../../nbs/core/reproduce.ipynb #7065d321
 @contextmanager
 def shared_kernel() -> Iterator[ThisPython]:
     kernel = ThisPython(kernel_name="python3")
@@ -102,7 +104,7 @@ def execute(
             kernel.last_client.stop_channels()
     return executed
 
-# %% ../../nbs/core/reproduce.ipynb #1b8d5485
+# %% ../../nbs/core/reproduce.ipynb #abe85e4b
 def reproduce(
     profile: str = "quick",
     only: Sequence[str] = (),

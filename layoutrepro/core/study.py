@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PARAMETERS', 'checked_parameters', 'stored_results', 'store_results', 'say', 'Results', 'Study', 'open_study']
 
-# %% ../../nbs/core/study.ipynb #a4c0c8a6
+# %% ../../nbs/core/study.ipynb #86215f4e
 import ast
 import textwrap
 from collections.abc import Callable, Iterable
@@ -18,11 +18,12 @@ from matplotlib.figure import Figure
 from .errors import UserError, check_choice
 from .ledger import FINDING_COLUMNS, read_claims, readable, verdict, write_ledger
 from .places import COMMITTED_RESULTS, code_version, data_folder, output_folder
+from .printing import as_latex, as_markdown
 from .profiles import Profile, get_profile
 from .statistics import Estimate
 from .style import GREY, show
 
-# %% ../../nbs/core/study.ipynb #b1d5d82c
+# %% ../../nbs/core/study.ipynb #ffbfaf5b
 PARAMETERS = ("profile", "data", "out", "fresh", "replot", "scheduler")
 
 
@@ -41,7 +42,7 @@ def checked_parameters(namespace: dict[str, Any]) -> dict[str, Any]:
             raise UserError(f"The parameter {switch!r} is True or False, not {namespace[switch]!r}.")
     return {name: namespace[name] for name in PARAMETERS}
 
-# %% ../../nbs/core/study.ipynb #034f7f9e
+# %% ../../nbs/core/study.ipynb #e9bddd3c
 def stored_results(folder: Path, name: str) -> pd.DataFrame | None:
     "The rows of the result `name` in `folder`, if there are any."
     as_text = dict.fromkeys(["commit", "truth", "predicted", "confidence", "books", "name"], str)
@@ -65,7 +66,7 @@ def say(text: str) -> None:
     "Show a paragraph whose numbers were computed."
     display(Markdown(text))
 
-# %% ../../nbs/core/study.ipynb #619afb57
+# %% ../../nbs/core/study.ipynb #06c5ce92
 @dataclass
 class Results:
     "One paper notebook's settings, and the way to its rows."
@@ -109,7 +110,7 @@ class Results:
         models = "".join(f" Model: {recipe}." for recipe in self.recipes)
         return f"{origin} ({self.made_by} profile{warning}).{models}"
 
-# %% ../../nbs/core/study.ipynb #a79d4923
+# %% ../../nbs/core/study.ipynb #7a1c6a68
 class Study(Results):
     "`Results`, and the ways to report them."
 
@@ -122,12 +123,15 @@ class Study(Results):
         lines = textwrap.fill(caption or self.provenance(), int(17 * figure.get_figwidth()))
         figure.supxlabel(lines, x=0.01, ha="left", size=7, color=GREY)
         figure.savefig(self.output("figures", part, ".png"))
+        figure.set_layout_engine("none")  # it is laid out now, and that is half the work of drawing
+        figure.savefig(self.output("figures", part, ".pdf"), metadata={"CreationDate": None})
         show(figure)
 
     def table(self, table: pd.DataFrame, part: str = "") -> None:
         "Save and show a table."
-        text = table.to_markdown(index=False, disable_numparse=True)
-        self.output("figures", part, ".md").write_text(f"{text}\n\n{self.provenance()}\n", encoding="utf-8")
+        text, origin = as_markdown(table), self.provenance()
+        self.output("figures", part, ".md").write_text(f"{text}\n\n{origin}\n", encoding="utf-8")
+        self.output("figures", part, ".tex").write_text(f"% {origin}\n{as_latex(table)}\n", encoding="utf-8")
         table.to_csv(self.output("figures", part, ".csv"), index=False)
         say(text)
 
@@ -142,7 +146,7 @@ class Study(Results):
         partial.replace(partial.with_suffix(".csv"))
         ledger = write_ledger(self.out)
         mine = ledger[ledger.claim.isin([row[0] for row in rows])]
-        say(readable(mine).to_markdown(index=False, disable_numparse=True))
+        say(as_markdown(readable(mine)))
 
 
 def open_study(name: str, namespace: dict[str, Any]) -> Study:

@@ -4,7 +4,7 @@
 __all__ = ['TRUTHS', 'answer_columns', 'answers', 'distinct', 'share', 'accuracy', 'accuracy_gain', 'f1_counts', 'mean_f1',
            'macro_f1']
 
-# %% ../../nbs/pages/answers.ipynb #4d865b7e
+# %% ../../nbs/pages/answers.ipynb #cdc16920
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +14,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..core.statistics import Estimate, estimate_difference, estimate_share, mean_of_known, ratio
+from .finding import inert
 from .reflections import LABELS
 
-# %% ../../nbs/pages/answers.ipynb #07722037
+# %% ../../nbs/pages/answers.ipynb #8352f9c2
 TRUTHS = (*LABELS, "none")
 
 
@@ -32,7 +33,12 @@ def answer_columns(labels: list[str], books: list[str], probabilities: NDArray) 
         return " ".join(comma.join(map(str, values[of_book])) for of_book in pages.values())
 
     columns = {"truth": packed(truth), "predicted": packed(predicted), "confidence": packed(percent, ",")}
-    return {"pages": len(truth), "accuracy": (truth == predicted).mean(), **columns, "books": "|".join(pages)}
+    return {
+        "pages": len(truth),
+        "accuracy": (truth == predicted).mean(),
+        **columns,
+        "books": "|".join(map(inert, pages)),
+    }
 
 
 def answers(rows: pd.DataFrame) -> pd.DataFrame:
@@ -49,7 +55,7 @@ def answers(rows: pd.DataFrame) -> pd.DataFrame:
         ["seed", "book"]
     )
 
-# %% ../../nbs/pages/answers.ipynb #dac95e6f
+# %% ../../nbs/pages/answers.ipynb #b1cd2f52
 def distinct(pages: pd.DataFrame) -> float:
     "How many different pages there are. Seeds may share their test pages, or each have their own."
     return pages.groupby(level=["seed", "book"]).size().groupby(level="book").mean().sum()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .images import Grey
 from .masking import separator_mask
 
-# %% ../../nbs/pages/flattening.ipynb #08e83f97
+# %% ../../nbs/pages/flattening.ipynb #e41840d5
 WINDOW = np.ones((11, 11), np.uint8)
 GRAIN, FAINTEST = 8, 16  # in grey levels: what is not ink at all, and the least that counts as full ink
 
@@ -24,7 +24,8 @@ def quantile(image: NDArray, share: float, start: int = 0) -> int:
 
 def flattened(small: Grey) -> Grey:
     "A thumbnail with white paper everywhere, and ink of one strength."
-    ink = ~cv2.divide(small, cv2.morphologyEx(small, cv2.MORPH_CLOSE, WINDOW) | 1, scale=255)  # type: ignore[operator]
+    paper = np.asarray(cv2.morphologyEx(small, cv2.MORPH_CLOSE, WINDOW), np.uint8) | np.uint8(1)
+    ink = cv2.bitwise_not(cv2.divide(small, paper, scale=255))
     return ~np.asarray(
         cv2.convertScaleAbs(ink, alpha=150 / max(FAINTEST, quantile(ink, 0.5, GRAIN))), np.uint8
     )

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['BRIEF', 'masks_of', 'Desk', 'diagram', 'preview', 'close_all', 'Labeller', 'label_pages']
 
-# %% ../../nbs/pages/labelling.ipynb #3e72426d
+# %% ../../nbs/pages/labelling.ipynb #1ba15cf7
 import os
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ from .masking import separator_mask
 from .reflections import PICTURES, SHAPES
 from .training import Recipe
 
-# %% ../../nbs/pages/labelling.ipynb #3dbe03c2
+# %% ../../nbs/pages/labelling.ipynb #a6d6416f
 BRIEF = Recipe(side=64, frozen_layers=7, head_steps=100, steps=20)
 
 
@@ -93,7 +93,7 @@ class Desk:
         del self.learner.known[page]
         self.queue.insert(0, page)
 
-# %% ../../nbs/pages/labelling.ipynb #ea7def53
+# %% ../../nbs/pages/labelling.ipynb #a1e701fc
 def diagram(shape: str) -> widgets.HTML:
     "A shape's 3 × 3 picture: dark for the wrapping text, and pale for the inset."
     squares = PICTURES.get(shape, "#" * 9).replace(" ", "")
@@ -114,7 +114,7 @@ def close_all(widget: widgets.Widget) -> None:
         close_all(child)
     widget.close()
 
-# %% ../../nbs/pages/labelling.ipynb #613c423d
+# %% ../../nbs/pages/labelling.ipynb #6472fc3f
 class Labeller(widgets.VBox):
     "A desk, on screen."
 
@@ -125,7 +125,7 @@ class Labeller(widgets.VBox):
 
     def button(self, title: str, action: Callable[[], None], disabled: bool = False) -> widgets.Button:
         button, turn = widgets.Button(description=title, disabled=disabled), self.turn
-        button.on_click(lambda _: turn == self.turn and self.act(action))
+        button.on_click(lambda _: self.act(action) if turn == self.turn else None)
         return button
 
     def act(self, action: Callable[[], None]) -> None:
@@ -155,10 +155,8 @@ class Labeller(widgets.VBox):
         self.show([widgets.VBox([*shapes, undo], layout={"min_width": "200px"}), *picture])
 
     def show(self, parts: list[widgets.Widget]) -> None:
-        earlier, self.children = (
-            self.children[1:],
-            (self.status, widgets.HBox(parts, layout={"align_items": "flex-start"})),
-        )  # type: ignore[has-type]
+        earlier = self.trait_values()["children"][1:]
+        self.children = self.status, widgets.HBox(parts, layout={"align_items": "flex-start"})
         for widget in earlier:
             close_all(widget)
 

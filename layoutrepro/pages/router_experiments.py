@@ -29,7 +29,7 @@ def make_router(file: Path = ROUTER) -> None:
     "What `make weights` does."
     save_page_model(trained_router(Course(), best_hardware()), file, "generated pages")
 
-# %% ../../nbs/pages/router_experiments.ipynb #c7a007e5
+# %% ../../nbs/pages/router_experiments.ipynb #10c54744
 def exam_pages(profile: Profile, data: Path | None) -> pd.DataFrame:
     made = islice(archive_pages(0, "test"), 12 if profile.name == "smoke" else 1000)
     parts = [
@@ -65,7 +65,7 @@ def shipped_router(profile: Profile, data: Path | None = None) -> pd.DataFrame:
     rows = routed_rows(load_page_model(), exam_pages(profile, data))
     return rows.assign(seed=Course().seed, weights=model_digest(ROUTER, MODEL_KINDS)[:12])
 
-# %% ../../nbs/pages/router_experiments.ipynb #6cb15a2d
+# %% ../../nbs/pages/router_experiments.ipynb #280f51e1
 ARMS = {
     "everything": {},
     "no mask": {"mask": False},
@@ -84,9 +84,8 @@ def router_ablation(profile: Profile, data: Path | None = None, scheduler: str |
     workers = None if hardware.device == "cpu" else 1
     routers = run_all(trained_router, [(c, hardware) for _, c in planned], "routers", workers, scheduler)
     state = "untrained " * (course.steps < 10)
-    return pd.concat(
-        routed_rows(router, pages).assign(arm=arm, seed=planned_course.seed)
-        for (arm, planned_course), router in zip(planned, routers)
-    ).assign(
-        recipe=f"{state}router, {course.steps:,} steps of {course.batch} (the shipped one took {Course().steps:,})"
-    )
+    rows = [
+        routed_rows(router, pages).assign(arm=arm, seed=c.seed) for (arm, c), router in zip(planned, routers)
+    ]
+    steps = f"{course.steps:,} steps of {course.batch} (the shipped one took {Course().steps:,})"
+    return pd.concat(rows).assign(recipe=f"{state}router, {steps}")

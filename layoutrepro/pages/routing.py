@@ -38,14 +38,19 @@ class MaskClassifier:
 
 PageModel = Router | MaskClassifier
 
-# %% ../../nbs/pages/routing.ipynb #903aaa7a
+# %% ../../nbs/pages/routing.ipynb #50361a20
 ROUTER = SHIPPED / ROUTER_FILE
 
 
 def save_page_model(model: PageModel, file: Path, trained_on: str) -> None:
     about: dict[str, Any] = {"classes": list(model.classes), "trained_on": trained_on}
     if isinstance(model, Router):
-        seen = {"side": SIDE, "flatten": model.flatten, "mask": model.mask, "reflect": model.reflect}
+        seen: dict[str, Any] = {
+            "side": SIDE,
+            "flatten": model.flatten,
+            "mask": model.mask,
+            "reflect": model.reflect,
+        }
         weights = {name: array.astype(np.float16) for name, array in model.weights.items()}
         save_model(file, MODEL_KINDS[0], weights, **about, preprocessing=seen, temperature=model.temperature)
     else:

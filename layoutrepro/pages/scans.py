@@ -76,7 +76,7 @@ def read_image(file: IO[bytes], frame: int = 0, exif: bool = True) -> Grey:
             return small_grey(coarse)
     return small_grey(image)
 
-# %% ../../nbs/pages/scans.ipynb #6891032a
+# %% ../../nbs/pages/scans.ipynb #2504a02f
 SUBFILE_TYPE, IS_REDUCED, IS_MASK = 254, 1, 4
 
 

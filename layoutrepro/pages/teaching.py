@@ -27,7 +27,7 @@ from .router_training import best_temperature
 from .routing import PageModel, load_page_model, route, save_page_model
 from .training import Recipe
 
-# %% ../../nbs/pages/teaching.ipynb #a02b9169
+# %% ../../nbs/pages/teaching.ipynb #03c0aab2
 RECIPES, ROUTER_STEPS = {"paper": UNABRIDGED, "paper-abridged": ABRIDGED}, 300
 
 
@@ -69,7 +69,7 @@ def what_was_held_out(pages: OwnPages, test: OwnPages) -> str:
         return f"{len(test.books):,} pages. {reason}, so a new book may do worse"
     return f"{len(test.books):,} pages, in {len(set(test.books)):,} of the {books:,} books"
 
-# %% ../../nbs/pages/teaching.ipynb #ff86fdb4
+# %% ../../nbs/pages/teaching.ipynb #16391e70
 def train(
     labelled: str | Path,
     out: str | Path,
@@ -97,10 +97,8 @@ def train(
         raise UserError("Training needs at least two classes, and four different pages.")
     is_test = held_out(pages, seed)
     test, tested = pages.only(is_test), fit(pages.only(~is_test))
-    print(
-        f"Held out {what_was_held_out(pages, test)}.\nHeld-out accuracy: {(found := accuracy_on(test, tested)):.1%}",
-        flush=True,
-    )
+    found = accuracy_on(test, tested)
+    print(f"Held out {what_was_held_out(pages, test)}.\nHeld-out accuracy: {found:.1%}", flush=True)
     if set(pages.shapes) <= set(KNOWN):
         print(
             f"The shipped router, on the same pages: {accuracy_on(test, load_page_model()):.1%}", flush=True

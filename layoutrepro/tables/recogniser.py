@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['RECOGNISER', 'covering_cells', 'one_box_a_slot', 'Recogniser', 'save_recogniser', 'load_recogniser', 'by_clustering']
 
-# %% ../../nbs/tables/recogniser.ipynb #99588c48
+# %% ../../nbs/tables/recogniser.ipynb #c0dcdeb4
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
@@ -16,16 +16,16 @@ from torch import nn
 
 from ..core.errors import UserError
 from ..core.models import SHIPPED, load_model, save_model
-from .cuts import Committee, learned_lattices
+from .cuts import Committee, learned_lattices, text_facts
 from .decoding import decode, filled
-from .examples import Question, digit_shares, question
+from .examples import Question, question
 from .grammar import cell_slots
 from .grid import Cell, Section, Table
 from .lattice import bands_of, clustered, cores_of
 from .network import PointerNetwork, Size
 from .specimens import Skipped, Specimen
 
-# %% ../../nbs/tables/recogniser.ipynb #62dab080
+# %% ../../nbs/tables/recogniser.ipynb #0fcb5834
 def covering_cells(structure: Table, homes: NDArray) -> NDArray:
     "The number of the cell that covers each of `homes`."
     slots = cell_slots(structure)
@@ -40,7 +40,7 @@ def one_box_a_slot(asked: Question) -> tuple[Question, NDArray]:
     first = np.unique(asked.homes, axis=0, return_index=True)[1]
     return asked._replace(coordinates=asked.coordinates[first], homes=asked.homes[first]), first
 
-# %% ../../nbs/tables/recogniser.ipynb #7614441e
+# %% ../../nbs/tables/recogniser.ipynb #684852e2
 class Recogniser(nn.Module):
     "Text boxes in, tables out."
 
@@ -52,7 +52,7 @@ class Recogniser(nn.Module):
         "Each specimen's table, or why it has none. Only the boxes are looked at."
         tables: list[Table | Skipped] = [Table([]) for _ in specimens]
         boxed = {number: s for number, s in enumerate(specimens) if len(s.bounds)}
-        geometry = [(cores_of(s.bounds), digit_shares(s)) for s in boxed.values()]
+        geometry = [(cores := cores_of(s.bounds), text_facts(s, cores)) for s in boxed.values()]
         asked = {}
         for (number, given), lattice in zip(
             boxed.items(), learned_lattices(self.cutter, geometry) if boxed else []
@@ -66,7 +66,7 @@ class Recogniser(nn.Module):
             tables[number] = filled(structure, specimens[number], covering_cells(structure, q.homes))
         return tables
 
-# %% ../../nbs/tables/recogniser.ipynb #fee40967
+# %% ../../nbs/tables/recogniser.ipynb #6cd7b954
 RECOGNISER = SHIPPED / "recogniser.safetensors"
 
 
@@ -83,7 +83,7 @@ def load_recogniser(file: Path = RECOGNISER) -> Recogniser:
     recogniser.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
     return recogniser.eval()
 
-# %% ../../nbs/tables/recogniser.ipynb #18a0d6f0
+# %% ../../nbs/tables/recogniser.ipynb #f68af698
 def by_clustering(specimen: Specimen) -> Table:
     if not len(specimen.bounds):
         return Table([])

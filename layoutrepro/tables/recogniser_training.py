@@ -4,7 +4,7 @@
 __all__ = ['Course', 'lessons', 'with_answers', 'cutter_loss', 'trained_cutter', 'trained_writer', 'trained_part',
            'trained_recogniser', 'make_recogniser']
 
-# %% ../../nbs/tables/recogniser_training.ipynb #a95b7007
+# %% ../../nbs/tables/recogniser_training.ipynb #4b99b875
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -20,8 +20,8 @@ from ..core.cache import cache_file
 from ..core.errors import UserError
 from ..core.hardware import Hardware, keeping_memory
 from ..core.runs import run_all
-from .cuts import Committee, end_to_end, evidence, right_answers, true_cuts
-from .examples import Answer, Example, answer, digit_shares, question
+from .cuts import Committee, end_to_end, evidence, right_answers, text_facts, true_cuts
+from .examples import Answer, Example, answer, question
 from .lattice import Lattice, cores_of
 from .losses import PointerLoss
 from .network import PointerNetwork, Size
@@ -32,18 +32,18 @@ from .specimens import LEVELS, Specimen, regrouped
 from .training import Schedule, planned_batches, train
 from .typesetting import generated_table, jittered
 
-# %% ../../nbs/tables/recogniser_training.ipynb #e0736423
+# %% ../../nbs/tables/recogniser_training.ipynb #fcd519c2
 @dataclass(frozen=True)
 class Course:
     "How the recogniser is trained. These settings were chosen on a slice of the training articles."
 
     corpus: Corpus
     generated: int = 1200
-    size: Size = Size(80, 2, 2, None, "tags and boxes")
-    network: Schedule = Schedule(7000, 8, 2.5e-3, PointerLoss("gap"))
-    cutter: Schedule = Schedule(5000, 32, 3e-3)
+    size: Size = Size(96, 2, 2, None, "tags and boxes")
+    network: Schedule = Schedule(16_000, 8, 2e-3, PointerLoss("gap"))
+    cutter: Schedule = Schedule(4500, 32, 3e-3)
 
-# %% ../../nbs/tables/recogniser_training.ipynb #467d3323
+# %% ../../nbs/tables/recogniser_training.ipynb #57ee2d21
 def lessons(course: Course) -> Iterator[Specimen]:
     rng = np.random.default_rng(0)
     for words in read_corpus(course.corpus, "word"):
@@ -66,7 +66,7 @@ def with_answers(course: Course) -> Iterator[tuple[Specimen, Answer, Lattice]]:
         slots = right.cells[right.cell_of].swapaxes(0, 1)
         yield specimen, right, Lattice(*map(true_cuts, cores_of(specimen.bounds), slots))
 
-# %% ../../nbs/tables/recogniser_training.ipynb #e7b325ce
+# %% ../../nbs/tables/recogniser_training.ipynb #d7fad11c
 def cutter_loss(cutter: nn.Module, axes: list[tuple[NDArray, NDArray]]) -> Tensor:
     "Some evidence is dropped, so that a cutter cannot learn the few doubled bands by heart."
     numbers, axis_of = end_to_end([numbers for numbers, _ in axes])
@@ -83,9 +83,9 @@ def cutter_loss(cutter: nn.Module, axes: list[tuple[NDArray, NDArray]]) -> Tenso
 def trained_cutter(course: Course) -> dict[str, Tensor]:
     axes: list[tuple[NDArray, NDArray]] = []
     for specimen, _, lattice in with_answers(course):
-        cores = cores_of(specimen.bounds)
+        texts = text_facts(specimen, cores := cores_of(specimen.bounds))
         for axis, cuts in enumerate(lattice):
-            places, numbers = evidence(cores, axis, digit_shares(specimen))
+            places, numbers = evidence(cores, axis, texts)
             axes += [(numbers, right_answers(places, cuts, cores[axis].max()))] * (
                 2 - axis
             )  # rows go wrong more
@@ -102,7 +102,7 @@ def trained_cutter(course: Course) -> dict[str, Tensor]:
             optimiser.zero_grad()
     return committee.state_dict()
 
-# %% ../../nbs/tables/recogniser_training.ipynb #196e67ce
+# %% ../../nbs/tables/recogniser_training.ipynb #5cc2c7c7
 def trained_writer(course: Course) -> dict[str, Tensor]:
     examples = []
     for specimen, right, lattice in with_answers(course):
