@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from hashlib import sha256
 
 import nbformat
 import pandas as pd
@@ -10,9 +11,12 @@ from conftest import run
 
 from layoutrepro.core.cache import code_behind
 from layoutrepro.core.ledger import read_claims
-from layoutrepro.core.places import HOME, PACKAGE
-from layoutrepro.core.publish import all_notebooks, headline_table
+from layoutrepro.core.models import SHIPPED
+from layoutrepro.core.places import COMMITTED_RESULTS, HOME, PACKAGE
+from layoutrepro.core.publish import all_notebooks
+from layoutrepro.core.quoting import pages_of_prose, with_quotes
 from layoutrepro.core.reproduce import NOTEBOOKS
+from layoutrepro.core.study import stored_results
 
 
 def modules(folder):
@@ -33,7 +37,11 @@ def test_exports_are_in_sync(tmp_path):
 @pytest.mark.parametrize("path", all_notebooks(), ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_notebooks_are_fit_to_read_on_github(path):
     notebook, text = nbformat.read(path, 4), path.read_text(encoding="utf-8")
-    assert path.stat().st_size < 1_000_000 and "widgets" not in notebook.metadata
+    assert (
+        path.stat().st_size < 1_000_000
+        and "widgets" not in notebook.metadata
+        and 'widget-view+json":' not in text
+    )
     assert (
         str(HOME) not in str([cell.get("outputs") for cell in notebook.cells]) and "site-packages" not in text
     )
@@ -50,7 +58,7 @@ def test_notebooks_are_fit_to_read_on_github(path):
 
 
 def test_the_docs_links_work():
-    for page in [HOME / "README.md", *(HOME / "docs").glob("*.md")]:
+    for page in pages_of_prose():
         assert not broken_links(page.read_text(encoding="utf-8"), page.parent), page
 
 
@@ -60,9 +68,20 @@ def test_the_index_lists_every_notebook():
     assert [name for name in others if f"({name})" not in index] == []
 
 
-def test_the_readme_quotes_the_committed_ledger():
+def test_the_docs_quote_the_committed_results():
+    for page in pages_of_prose():
+        assert with_quotes(text := page.read_text(encoding="utf-8")) == text, page
+
+
+def test_the_committed_scores_are_those_of_the_shipped_weights():
+    for name in ("router", "recogniser"):
+        rows = stored_results(COMMITTED_RESULTS, f"{name}_scores")
+        assert set(rows.weights) == {sha256((SHIPPED / f"{name}.safetensors").read_bytes()).hexdigest()[:12]}
+
+
+def test_every_claim_is_measured():
     ledger = pd.read_csv(HOME / "data" / "ledger.csv")
-    assert headline_table(ledger) in (HOME / "README.md").read_text(encoding="utf-8")
+    assert ledger.ours.notna().all()
     assert set(ledger.claim) == set(read_claims().index) and set(ledger.profile.dropna()) <= {"full", "paper"}
 
 
@@ -74,6 +93,9 @@ def test_the_halves_do_not_import_each_other():
         assert not re.search(r"(import|from) (nbdev|fastcore)", file.read_text(encoding="utf-8"))
 
 
-def test_help_and_scoring_do_not_import_torch():
-    code = "import sys, layoutrepro.core.cli, layoutrepro.tables.scoring; sys.exit('torch' in sys.modules)"
+def test_help_scoring_and_routing_do_not_import_torch():
+    modules = ", ".join(
+        f"layoutrepro.{m}" for m in ("core.cli", "tables.scoring", "pages.archive", "pages.routing")
+    )
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert run("python", "-c", code).returncode == 0

@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+from collections import Counter
 
 import pandas as pd
 import pytest
-from conftest import run
+from conftest import run, write_pubtables
 from PIL import Image
 
 from layoutrepro.core.ledger import read_claims
@@ -37,6 +38,10 @@ def data(tmp_path_factory):
     for name, cells in {"sample_gt": ["1.25", "1.26"], "sample_pred": ["1.26", "1.25"]}.items():
         tables = {"a": f"<table><tr><td>{cells[0]}<td>{cells[1]}<td>x", "b": "<table><tr><td>y"}
         (predictions / f"{name}.json").write_text(json.dumps(tables))
+    write_pubtables(folder / "tables" / "pubtables")
+    for n, page in enumerate(collection("clean", 10, purpose="clc")):
+        (file := folder / "clc" / page.shape / f"{n}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(page.image).save(file)
     return folder
 
 
@@ -59,18 +64,16 @@ def test_every_notebook_draws_and_every_row_says_where_it_came_from(smoke):
             list((smoke / "figures").glob(f"{name}*.png"))
             and (smoke / "notebooks" / f"{name}.ipynb").exists()
         )
+    endings = Counter(file.suffix for file in (smoke / "figures").iterdir())
+    assert endings[".png"] == endings[".pdf"] and endings[".csv"] == endings[".md"] == endings[".tex"] > 20
     rows = pd.concat(map(pd.read_csv, (smoke / "results").iterdir()))
     assert set(rows.profile) == {"smoke"} and rows[["dataset", "seed", "commit"]].notna().all(axis=None)
     assert rows.recipe.dropna().str.startswith("untrained").all()
 
 
 def test_the_ledger_has_every_claim_and_no_verdict(smoke):
-    ledger, claims = pd.read_csv(smoke / "ledger.csv", index_col="claim"), read_claims()
-    assert set(ledger.index) == set(claims.index)
-    has_notebook = claims.result.isin(PAPER_NOTEBOOKS)[ledger.index]
-    assert set(ledger.verdict[has_notebook]) == {"no verdict"} and set(ledger.verdict[~has_notebook]) == {
-        "not run"
-    }
+    ledger = pd.read_csv(smoke / "ledger.csv", index_col="claim")
+    assert set(ledger.index) == set(read_claims().index) and set(ledger.verdict) == {"no verdict"}
     assert ledger.ours[[f"table-weight-{d}" for d in (1, 2, 3, 4)]].tolist() == [4, 2, 1, 0.5]
 
 
@@ -78,6 +81,10 @@ def test_the_data_folder_is_used(smoke):
     blind = pd.read_csv(smoke / "results" / "layout_blind.real-clean-model.csv")
     assert dict(zip(blind.kind, blind.pages)) == {"manuscript": 1, "original": 5}
     ledger = pd.read_csv(smoke / "ledger.csv", index_col=["claim", "dataset"])
+    assert (
+        ledger.ours["dataset-pages", "real-clc"] == 10
+        and ("pubtabnet-pa-gap", "real-pubtables") in ledger.index
+    )
     assert ledger.ours["table-disagreement", "real-pubtabnet"] == 0.5
 
 
@@ -109,7 +116,7 @@ def test_a_mistyped_parameter_fails_plain_papermill(tmp_path):
         (["reproduce", "--profil", "quick"], "--profile"),
         (["reproduce", "--only", "ablation"], "Did you mean 'layout_ablation'"),
         (["reproduce", "--data", "nowhere"], "no data folder"),
-        (["reproduce", "--data", "."], "labels.csv"),
+        (["reproduce", "--data", "."], "no folder called pages"),
         (["reproduce", "--out", HOME], "make publish"),
         (["score", "nothing.json", "nothing.json"], "nothing.json"),
     ],

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PARAMETERS', 'checked_parameters', 'stored_results', 'store_results', 'say', 'Results', 'Study', 'open_study']
 
-# %% ../../nbs/core/study.ipynb #86215f4e
+# %% ../../nbs/core/study.ipynb #4c05a245
 import ast
 import textwrap
 from collections.abc import Callable, Iterable
@@ -42,10 +42,10 @@ def checked_parameters(namespace: dict[str, Any]) -> dict[str, Any]:
             raise UserError(f"The parameter {switch!r} is True or False, not {namespace[switch]!r}.")
     return {name: namespace[name] for name in PARAMETERS}
 
-# %% ../../nbs/core/study.ipynb #e9bddd3c
+# %% ../../nbs/core/study.ipynb #c58f2636
 def stored_results(folder: Path, name: str) -> pd.DataFrame | None:
     "The rows of the result `name` in `folder`, if there are any."
-    as_text = dict.fromkeys(["commit", "truth", "predicted", "confidence", "books", "name"], str)
+    as_text = dict.fromkeys(["commit", "truth", "predicted", "confidence", "books", "name", "weights"], str)
     parts = [
         pd.read_csv(file, dtype=as_text, keep_default_na=False, na_values=[""])
         for file in sorted(folder.glob(f"{name}.*.csv"))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..core.errors import UserError
 
-# %% ../../nbs/pages/finding.ipynb #92b656e1
+# %% ../../nbs/pages/finding.ipynb #d6fe25a8
 IMAGE_ENDINGS = (
     ".jpg",
     ".jpeg",
@@ -53,12 +53,12 @@ def scans_in(
         return
     for name, is_folder in listed:
         path = os.path.join(folder, name)
-        if is_folder and not is_clutter(name):
+        if is_folder and not is_clutter(name) and not Path(real).is_relative_to(os.path.realpath(path)):
             yield from scans_in(path, endings, seen)
-        elif name.lower().endswith(endings) and not is_clutter(name):
+        elif not is_folder and name.lower().endswith(endings) and not is_clutter(name):
             yield path
 
-# %% ../../nbs/pages/finding.ipynb #ed863a49
+# %% ../../nbs/pages/finding.ipynb #2fbcd843
 SIDE_CARS = (
     ".txt",
     ".xml",

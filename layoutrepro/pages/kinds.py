@@ -3,14 +3,17 @@
 # %% auto #0
 __all__ = ['PLAIN', 'ROUTER_SHAPES', 'MODEL_KINDS', 'ROUTER_FILE', 'label_for', 'flipped_shape']
 
-# %% ../../nbs/pages/kinds.ipynb #ec27eb7b
+# %% ../../nbs/pages/kinds.ipynb #6763923f
+from functools import cache
+
 from .reflections import SHAPES, Flip, flip_shape, label_of
 
-# %% ../../nbs/pages/kinds.ipynb #2cb5865b
+# %% ../../nbs/pages/kinds.ipynb #3045c18e
 PLAIN = ("one_column", "several_columns", "no_text")
 ROUTER_SHAPES = (*SHAPES, *PLAIN)
 
 
+@cache
 def label_for(shape: str) -> str:
     "As `label_of`, for any name. A class of the user's own is its own label."
     return "none" if shape in PLAIN else label_of(shape) if shape in SHAPES else shape
