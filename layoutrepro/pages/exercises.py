@@ -19,15 +19,21 @@ from .reflections import LABELS, Flip, flip_image, flip_shape
 
 Answer = Callable[..., Any]
 
-# %% ../../nbs/pages/exercises.ipynb #d6cc9dc7
+# %% ../../nbs/pages/exercises.ipynb #f490035f
 def check_mirror_page(answer: Answer) -> None:
-    cases = {"the page [[1, 2, 3], [4, 5, 6]]": [np.arange(1, 7).reshape(2, 3)], "a square page": [np.tri(3)]}
-    mistakes = {"that is top to bottom. The first axis is rows.": np.flipud, "that flips both axes.": np.flip}
+    cases: dict[str, list[Any]] = {
+        "the page [[1, 2, 3], [4, 5, 6]]": [np.arange(1, 7).reshape(2, 3)],
+        "a square page": [np.tri(3)],
+    }
+    mistakes: dict[str, Answer] = {
+        "that is top to bottom. The first axis is rows.": np.flipud,
+        "that flips both axes.": np.flip,
+    }
     compare(answer, partial(flip_image, flip=Flip.LEFT_RIGHT), cases, mistakes)
 
 
 def check_mirror_label(answer: Answer) -> None:
-    mistakes = {
+    mistakes: dict[str, Answer] = {
         "the inset changes sides, so this label must change too.": lambda label: label,
         "U_flipped is upside down. A mirror leaves a U as it is.": partial(flip_shape, flip=Flip.BOTH),
     }
