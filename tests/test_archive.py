@@ -86,7 +86,7 @@ def test_every_form_of_a_page_gets_its_label_and_every_broken_file_a_cause(page,
     found = rows(tmp_path / "pages.csv")
     assert done.returncode == 1 and f"{len(readable)}  L\n" in done.stdout and "4  errors" in done.stdout
     assert {Path(r["path"]).name for r in found if r["label"] == "L"} == readable
-    assert {r["path"] for r in found if r["error"] and not r["label"]} == set(broken)
+    assert {Path(r["path"]).name for r in found if r["error"] and not r["label"]} == set(broken)
     assert not [row for row in found if row["path"].startswith("=")]
 
 
@@ -144,12 +144,27 @@ def test_only_what_changed_is_done_again(folder, page):
     assert classify(folder).kept == 3 == classify("c.jpg").kept and len(rows()) == 4
     save_page_model(load_page_model(), Path("other"), "the same weights, in another file")
     assert classify(folder, model="other").kept == 0 and answers() == EXPECTED[1:]
+    assert [name for name, *_ in answers("pages.csv.earlier")] == ["a.jpg"] * 2 + ["b.pdf"] * 3 + ["c.jpg"]
+
+
+def test_corrections_outlive_a_move_of_the_whole_folder(folder, tmp_path, monkeypatch):
+    (folder / "c.heic").touch()
+    (first := tmp_path / "first").mkdir()
+    folder.rename(first / folder)
+    monkeypatch.chdir(first)
+    assert "1 .heic" in str(classify(folder))
+    Path("pages.csv").write_text(
+        Path("pages.csv").read_text().replace("L,L,", "O,L,", 1).replace(",\n", ",torn,x\n", 1)
+    )
+    monkeypatch.chdir(first.rename(tmp_path / "second"))
+    assert classify(folder).kept == 4 and answers() == [("a.jpg", 1, "O"), *EXPECTED[1:]]
+    assert ",torn,x" in Path("pages.csv").read_text()
 
 
 @pytest.mark.parametrize("option", ["out", "report", "books"])
 def test_an_unrelated_file_is_not_overwritten(folder, option):
     Path("thesis").write_text(text := "path,page,label,shape,confidence,error,my notes\n")
-    with pytest.raises(UserError, match="not written by this command"):
+    with pytest.raises(UserError, match="not as this command writes it"):
         classify(folder, **{option: "thesis"})
     assert Path("thesis").read_text() == text and sorted(os.listdir()) == ["scans", "thesis"]  # noqa: PTH208
 

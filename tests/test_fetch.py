@@ -70,7 +70,7 @@ def test_a_broken_download_is_the_only_one_repeated(server, tmp_path):
     server.cut = {path for path in server.files if path.endswith("teller1.jpg") or PUBTABNET.commit in path}
     first = run("layoutrepro", "fetch", tmp_path / "data", "--host", server.url)
     assert first.returncode == 1 and first.stderr.count("Cannot download") == 2
-    assert "CDLA-Permissive-2.0" in first.stdout and not (tmp_path / "data/pages/labels.csv").exists()
+    assert "CDLA-Permissive-2.0" in first.stdout and len(read_real_pages(tmp_path / "data")) == 125
 
     broken, server.cut, server.asked = server.cut, set(), []
     assert run("layoutrepro", "fetch", tmp_path / "data", "--host", server.url).returncode == 0

@@ -1,5 +1,6 @@
 "The pointer network: its grammar, its cache, and training that stops or is shared."
 
+import os
 from copy import deepcopy
 from itertools import product
 from random import Random
@@ -128,3 +129,13 @@ def test_two_processes_train_as_one_does(network, examples, tmp_path):
 def test_bf16_training_stays_finite(network, examples):
     history = train(network, examples, BATCHES, SCHEDULE, Hardware(precision="bf16"))
     assert np.isfinite(history).all()
+
+
+@pytest.mark.skipif(not os.environ.get("LAYOUTREPRO_SLOW"), reason="it needs 6 GB; set LAYOUTREPRO_SLOW=1")
+def test_the_papers_network_takes_a_step(examples):
+    network = PointerNetwork(Size())
+    first = network.encoder.swin.patch_embed.proj.weight
+    history = train(network, examples, [[0]], Schedule(1, 1), Hardware())
+    before = first.detach().clone()  # the image path starts switched off, so its gradient comes a step later
+    history += train(network, examples, [[0]], Schedule(1, 1), Hardware())
+    assert np.isfinite(history).all() and (first - before).abs().max() > 1e-6

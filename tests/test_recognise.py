@@ -91,7 +91,9 @@ def test_the_pubtables_reader_agrees_with_an_independent_one(real_data, tmp_path
     read = read_pubtables([real_data / "tables" / "pubtables-annotations.tar.xz"])
     ours = {t.name: regrouped(t, "cell") for t in read if isinstance(t, Specimen) and t.split == "val"}
     assert {name: t.table for name, t in ours.items()} == {name: t.table for name, t in expected.items()}
-    assert all(np.allclose(ours[name].bounds, table.bounds, atol=0.06) for name, table in expected.items())
+    for name, table in expected.items():
+        boxes = [t.bounds[t.cell_of.argsort()] for t in (table, ours[name])]
+        assert np.abs(boxes[0] - boxes[1]).max() <= 0.06
 
 
 def test_the_real_samples_are_read(real_data):
@@ -130,6 +132,6 @@ def test_the_command_needs_only_boxes_in_any_order(tmp_path):
 def test_recognise_overwrites_only_its_own_output(tmp_path):
     (lines := tmp_path / "in.jsonl").write_text(record(FIRST))
     (truth := tmp_path / "truth.json").write_text('{"a.png": "<table>"}')
-    with pytest.raises(UserError, match="not written by this command"):
+    with pytest.raises(UserError, match="not as this command writes it"):
         recognise_file(lines, truth)
     assert [recognise_file(lines, tmp_path / "pred.json") for _ in range(2)] == [(1, 0)] * 2

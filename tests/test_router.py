@@ -88,6 +88,24 @@ def test_a_sheet_gives_what_the_folders_do(labelled, tmp_path):
     assert one[1:] == other[1:] and np.array_equal(one.thumbnails, other.thumbnails)
 
 
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("a.pdf,noen,1", "line 6: Unknown label 'noen'"),
+        ("a.pdf,,1", "label is empty"),
+        ("a.pdf,C,p. 2", "from 1 to 5"),
+    ],
+)
+def test_a_slip_in_a_sheet_is_refused(tmp_path, pages, row, message):
+    first, *others = (Image.fromarray(page.thumbnail) for page in pages[:5])
+    first.save(tmp_path / "a.pdf", append_images=others)
+    (sheet := tmp_path / "labels.csv").write_text(
+        "file,label,page\n" + "".join(f"a.pdf,C,{n}\n" for n in (2, 3, 4, 5)) + row
+    )
+    with pytest.raises(UserError, match=message):
+        read_own_pages(sheet)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_no_book_is_on_both_sides(labelled, seed):
     pages = read_own_pages(labelled)

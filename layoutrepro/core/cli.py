@@ -129,7 +129,7 @@ def classify(
     if found.errors:
         raise typer.Exit(1)
 
-# %% ../../nbs/core/cli.ipynb #ea270515
+# %% ../../nbs/core/cli.ipynb #00316c7b
 @app.command()
 def train(
     labelled: Annotated[
@@ -157,7 +157,7 @@ def train(
     from layoutrepro.pages import teaching
 
     teaching.train(labelled, out, method, steps, seed)
-    print(f"Wrote {out}. Use it with: layoutrepro classify PATH --model {shlex.quote(str(out))}")
+    print(f"Wrote {out}. Use it with: layoutrepro classify PATH --model {shlex.quote(str(out))} --out CSV")
 
 # %% ../../nbs/core/cli.ipynb #cd2dd773
 @app.command()

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['replacing', 'check_ours']
 
-# %% ../../nbs/core/writing.ipynb #c6946739
+# %% ../../nbs/core/writing.ipynb #44b7426d
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,23 +12,27 @@ from pathlib import Path
 
 from .errors import UserError
 
-# %% ../../nbs/core/writing.ipynb #9d6d6e4f
+# %% ../../nbs/core/writing.ipynb #4cdc430a
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
     "A path to write to, which becomes `file` if the block ends well."
-    file.parent.mkdir(parents=True, exist_ok=True)
+    (file := file.resolve()).parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
-        partial.replace(file.resolve())
+        if file.exists():
+            shutil.copymode(file, partial)
+        partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
 
-# %% ../../nbs/core/writing.ipynb #5804d8dc
+# %% ../../nbs/core/writing.ipynb #2b8819bf
 def check_ours(file: Path, *openings: str) -> None:
     "Refuse `file` if it holds anything, and starts with none of `openings`."
+    if file.exists() and not file.is_file():
+        raise UserError(f"{file} is a folder or a device; the output needs a file.")
     if file.exists():
         with file.open("rb") as existing:
             start = existing.read(4096).decode("utf-8-sig", "replace")
         if start and not start.startswith(openings):
-            raise UserError(f"{file} exists and was not written by this command; choose another name.")
+            raise UserError(f"{file} exists, and is not as this command writes it; choose another name.")

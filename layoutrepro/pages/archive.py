@@ -3,9 +3,10 @@
 # %% auto #0
 __all__ = ['JOB_FILES', 'JOB_BYTES', 'CLUSTER_JOBS', 'WORKER_MEMORY', 'planned_jobs', 'check_outputs', 'classify']
 
-# %% ../../nbs/pages/archive.ipynb #4ed440a4
+# %% ../../nbs/pages/archive.ipynb #2c18057e
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,13 +15,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-import layoutrepro
 from ..core.errors import UserError
 from ..core.models import SHIPPED, model_digest
 from ..core.runs import chunks, cluster_workers, local_workers, worker_count
 from ..core.writing import check_ours
 from . import contact_sheet
-from .finding import named_scans
+from .finding import named_scans, passing_note
 from .jobs import PAGES_A_TASK, Job, routed, rows_of
 from .kinds import MODEL_KINDS, ROUTER_FILE
 from .register import Register, open_register, written_rows
@@ -51,7 +51,7 @@ def check_outputs(out: Path, report: Path | None, books: Path | None) -> None:
         if file:
             check_ours(file, opening)
 
-# %% ../../nbs/pages/archive.ipynb #6c83ce77
+# %% ../../nbs/pages/archive.ipynb #b0b29194
 CLUSTER_JOBS = 1000  # handed out at a time
 WORKER_MEMORY = 2**30
 
@@ -71,10 +71,13 @@ def classify(
         (Path(file).absolute() if file else None for file in (model, report, books)),
     )
     check_outputs(out, report, books)
-    digest, scans = model_digest(model or SHIPPED / ROUTER_FILE, MODEL_KINDS), named_scans(names)
+    digest, scans = (
+        model_digest(model or SHIPPED / ROUTER_FILE, MODEL_KINDS),
+        named_scans(names, passed_over := Counter[str]()),
+    )
     if not (first := list(islice(scans, 1))):
-        raise UserError(f"There are no scans in {', '.join(names[:3])}.")
-    with open_register(out, f"{digest} {layoutrepro.__version__}", names) as register:
+        raise UserError(f"There are no scans in {', '.join(names[:3])}. {passing_note(passed_over)}".strip())
+    with open_register(out, digest) as register:
         jobs = planned_jobs(chain(first, scans), register)
         cores = worker_count(CLUSTER_JOBS, WORKER_MEMORY)
         pool = cluster_workers(scheduler) if scheduler else local_workers(cores, WORKER_MEMORY)
@@ -95,4 +98,11 @@ def classify(
                 contact_sheet.write_sheet(found, report, register.path_of, executor)
     if books:
         write_books(found, books)
-    return replace(found, kept=register.kept)
+    aside = (
+        f"Moved {register.set_aside:,} rows to {register.earlier}: their file or model changed, or is gone."
+    )
+    notes = {f"Kept {register.kept:,} rows from an earlier run.": register.kept, aside: register.set_aside}
+    said = [
+        note for note, count in (notes | {passing_note(passed_over): passed_over.total()}).items() if count
+    ]
+    return replace(found, kept=register.kept, notes=said)

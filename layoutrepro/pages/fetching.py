@@ -31,7 +31,7 @@ def edited(page: Grey, edits: str) -> Grey:
             page = page[::-1]
     return page
 
-# %% ../../nbs/pages/fetching.ipynb #2d939725
+# %% ../../nbs/pages/fetching.ipynb #eaa9fdca
 REAL_PAGES, LONG_SIDE = HOME / "data" / "real_pages.csv", 1400
 
 
@@ -41,7 +41,11 @@ def page_sources(listing: Path = REAL_PAGES) -> list[Source]:
 
 def fetch_pages(folder: Path, downloads: Path, host: str, listing: Path = REAL_PAGES) -> list[str]:
     "Build the pages in `folder`, and return what went wrong."
-    if (labels := folder / "labels.csv").exists() and labels.read_bytes() != listing.read_bytes():
+    header, *lines = listing.read_bytes().splitlines(keepends=True)
+    if (labels := folder / "labels.csv").exists() and not {*labels.read_bytes().splitlines(True)} <= {
+        header,
+        *lines,
+    }:
         raise UserError(f"{labels} exists and lists other pages; choose another folder.")
     faults: list[str] = []
     for row in tqdm(
@@ -60,7 +64,7 @@ def fetch_pages(folder: Path, downloads: Path, host: str, listing: Path = REAL_P
         page.thumbnail((LONG_SIDE, LONG_SIDE), Image.Resampling.LANCZOS)
         with replacing(folder / row["file"]) as partial:
             page.save(partial, "JPEG", quality=88)
-    if not faults:
+    if built := [line for line in lines if (folder / line.partition(b",")[0].decode()).exists()]:
         with replacing(labels) as partial:
-            partial.write_bytes(listing.read_bytes())
+            partial.write_bytes(b"".join([header, *built]))
     return faults

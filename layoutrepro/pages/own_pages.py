@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['in_class_folders', 'listed_pages', 'OwnPages', 'thumbnails_of', 'read_own_pages', 'held_out']
 
-# %% ../../nbs/pages/own_pages.ipynb #579102dd
+# %% ../../nbs/pages/own_pages.ipynb #719fcb0b
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
@@ -17,14 +17,18 @@ from ..core.errors import UserError
 from .finding import is_clutter, scans_in
 from .images import Grey, thumbnail
 from .kinds import label_for
-from .labels import Labelled, names_among, read_labels, shape_in
+from .labels import OWN_RULE, Labelled, names_among, read_labels, shape_in, spelling
 from .scans import open_scan
 
-# %% ../../nbs/pages/own_pages.ipynb #e58c1d6b
+# %% ../../nbs/pages/own_pages.ipynb #5a4ac98a
 def in_class_folders(top: Path) -> Iterator[Labelled]:
     folders = sorted(folder for folder in top.iterdir() if folder.is_dir() and not is_clutter(folder.name))
     found = [(folder, Path(file)) for folder in folders for file in scans_in(folder)]
     names = names_among(folder.name for folder, _ in found)
+    if found and (loose := [file for file in scans_in(top) if Path(file).parent == top]):
+        raise UserError(f"{loose[0]} has no label: move it into a class's folder, or out of {top}.")
+    if rare := [folder for folder, _ in found if spelling(folder.name) not in map(spelling, names)]:
+        raise UserError(f"Is the name of {rare[0]} a slip? {OWN_RULE}")
     for folder, file in found:
         shape, parts = shape_in({"label": folder.name}, names), file.relative_to(folder).parts
         book = parts[0] if len(parts) > 1 else f"{folder.name}/{file.name}"
@@ -47,7 +51,7 @@ def listed_pages(source: Path) -> list[Labelled]:
         )
     return pages
 
-# %% ../../nbs/pages/own_pages.ipynb #e948f056
+# %% ../../nbs/pages/own_pages.ipynb #c8b05538
 class OwnPages(NamedTuple):
     thumbnails: Grey
     shapes: list[str]
@@ -63,9 +67,13 @@ class OwnPages(NamedTuple):
 def thumbnails_of(listed: Labelled) -> list[Grey]:
     try:
         with open_scan(listed.file) as readers:
-            chosen = readers[listed.page - 1 : listed.page] if listed.page and len(readers) > 1 else readers
+            chosen = (
+                readers[listed.page - 1 : max(0, listed.page)]
+                if listed.page and len(readers) > 1
+                else readers
+            )
             if not chosen:
-                raise UserError(f"it has no page {listed.page}")
+                raise UserError(f"its `page` must be a number from 1 to {len(readers)}, or empty for all")
             return [thumbnail(read()) for read in chosen]
     except UserError as error:
         raise UserError(f"Cannot read {listed.file}: {error}.") from None
@@ -81,7 +89,7 @@ def read_own_pages(source: Path) -> OwnPages:
     thumbnails, pages = zip(*found.values())
     return OwnPages(np.stack(thumbnails), [page.shape for page in pages], [page.book for page in pages])
 
-# %% ../../nbs/pages/own_pages.ipynb #3fae89dc
+# %% ../../nbs/pages/own_pages.ipynb #8f568838
 def held_out(pages: OwnPages, seed: int = 0) -> NDArray[np.bool_]:
     "Which pages to test on."
     groups = np.unique(

@@ -22,7 +22,7 @@ from PIL import Image, UnidentifiedImageError
 from ..core.errors import UserError
 from .images import SIDE, Grey, image_to_grey
 
-# %% ../../nbs/pages/scans.ipynb #b6f5c9ef
+# %% ../../nbs/pages/scans.ipynb #b33f2a76
 MAX_PIXELS, ENOUGH = 600_000_000, 2 * SIDE
 TOO_LARGE = f"the page has more than {MAX_PIXELS:,} pixels, which is the limit"
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
@@ -43,7 +43,7 @@ def as_cause() -> Iterator[None]:
     except UserError:
         raise
     except UnidentifiedImageError:
-        raise UserError("not an image or a PDF, or its header is damaged") from None
+        raise UserError("not an image or a PDF, or a picture's header is damaged") from None
     except Image.DecompressionBombError:
         raise UserError(TOO_LARGE) from None
     except Exception as error:
@@ -76,7 +76,7 @@ def read_image(file: IO[bytes], frame: int = 0, exif: bool = True) -> Grey:
             return small_grey(coarse)
     return small_grey(image)
 
-# %% ../../nbs/pages/scans.ipynb #2504a02f
+# %% ../../nbs/pages/scans.ipynb #862134d1
 SUBFILE_TYPE, IS_REDUCED, IS_MASK = 254, 1, 4
 
 
@@ -98,7 +98,7 @@ def tiff_frames(tiff: Any) -> list[int]:
             frames[-1], (width, height) = (
                 (frame, tiff.size) if is_smaller_copy else (frames[-1], (width, height))
             )
-    return frames or [0]
+    return frames or list(range(frame))
 
 # %% ../../nbs/pages/scans.ipynb #84b29d80
 def sole_picture(page: Any) -> bytes | None:

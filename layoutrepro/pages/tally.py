@@ -14,7 +14,7 @@ from pathlib import Path
 from ..core.writing import replacing
 from .register import as_line
 
-# %% ../../nbs/pages/tally.ipynb #d1892379
+# %% ../../nbs/pages/tally.ipynb #c81cdc94
 SURE, SHOWN = 0.9, 30
 
 
@@ -30,6 +30,7 @@ class Tally:
     unsure: int = 0
     errors: int = 0
     kept: int = 0  # rows from an earlier run
+    notes: list[str] = field(default_factory=list)
     books: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # an error is ""
     least_sure: dict[str, list[tuple[float, list[str]]]] = field(default_factory=lambda: defaultdict(list))
     first_errors: list[list[str]] = field(default_factory=list)
@@ -37,19 +38,17 @@ class Tally:
     def __str__(self) -> str:
         counts = [*self.labels.most_common(), *[("errors", self.errors)] * bool(self.errors)]
         lines = [f"{count:>10,}  {label}" for label, count in counts]
-        lines = [f"Kept {self.kept:,} rows from an earlier run."] * bool(self.kept) + lines
-        return "\n".join(
-            [*lines, f"{self.labels.total():,} pages, of which {self.unsure:,} have confidence under {SURE}."]
-        )
+        total = f"Pages sorted: {self.labels.total():,}. With confidence under {SURE}: {self.unsure:,}."
+        return "\n".join([*self.notes, *lines, total])
 
 
 def tally(rows: Iterable[list[str]], by_book: bool = False) -> Tally:
     found = Tally()
     for row in rows:
-        path, _, label, _, confidence, error = row
+        path, _, label, _, confidence, _ = row
         if by_book:
             found.books[book_of(path)][label] += 1
-        if error:
+        if not label:
             found.errors += 1
             found.first_errors += [row] * (found.errors <= SHOWN)
             continue

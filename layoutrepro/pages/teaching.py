@@ -69,7 +69,7 @@ def what_was_held_out(pages: OwnPages, test: OwnPages) -> str:
         return f"{len(test.books):,} pages. {reason}, so a new book may do worse"
     return f"{len(test.books):,} pages, in {len(set(test.books)):,} of the {books:,} books"
 
-# %% ../../nbs/pages/teaching.ipynb #16391e70
+# %% ../../nbs/pages/teaching.ipynb #0d4a0cbe
 def train(
     labelled: str | Path,
     out: str | Path,
@@ -95,6 +95,8 @@ def train(
     )
     if len(counts) < 2 or counts.total() < 4:
         raise UserError("Training needs at least two classes, and four different pages.")
+    if not set(pages.shapes) <= set(KNOWN):
+        print("Some classes are your own, so the model will know only these, and pages are not flipped.")
     is_test = held_out(pages, seed)
     test, tested = pages.only(is_test), fit(pages.only(~is_test))
     found = accuracy_on(test, tested)

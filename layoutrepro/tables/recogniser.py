@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['RECOGNISER', 'covering_cells', 'one_box_a_slot', 'Recogniser', 'save_recogniser', 'load_recogniser', 'by_clustering']
 
-# %% ../../nbs/tables/recogniser.ipynb #c0dcdeb4
+# %% ../../nbs/tables/recogniser.ipynb #3d9f781a
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
@@ -18,6 +18,7 @@ from ..core.errors import UserError
 from ..core.models import SHIPPED, load_model, save_model
 from .cuts import Committee, learned_lattices, text_facts
 from .decoding import decode, filled
+from .doubles import Doubler, with_doubles
 from .examples import Question, question
 from .grammar import cell_slots
 from .grid import Cell, Section, Table
@@ -40,13 +41,13 @@ def one_box_a_slot(asked: Question) -> tuple[Question, NDArray]:
     first = np.unique(asked.homes, axis=0, return_index=True)[1]
     return asked._replace(coordinates=asked.coordinates[first], homes=asked.homes[first]), first
 
-# %% ../../nbs/tables/recogniser.ipynb #684852e2
+# %% ../../nbs/tables/recogniser.ipynb #55affc34
 class Recogniser(nn.Module):
     "Text boxes in, tables out."
 
     def __init__(self, size: Size) -> None:
         super().__init__()
-        self.cutter, self.network = Committee(), PointerNetwork(size)
+        self.cutter, self.doubler, self.network = Committee(), Doubler(), PointerNetwork(size)
 
     def forward(self, specimens: Sequence[Specimen]) -> list[Table | Skipped]:
         "Each specimen's table, or why it has none. Only the boxes are looked at."
@@ -54,11 +55,10 @@ class Recogniser(nn.Module):
         boxed = {number: s for number, s in enumerate(specimens) if len(s.bounds)}
         geometry = [(cores := cores_of(s.bounds), text_facts(s, cores)) for s in boxed.values()]
         asked = {}
-        for (number, given), lattice in zip(
-            boxed.items(), learned_lattices(self.cutter, geometry) if boxed else []
-        ):
+        lattices = learned_lattices(self.cutter, geometry) if boxed else []
+        for (number, given), (cores, texts), lattice in zip(boxed.items(), geometry, lattices):
             try:
-                asked[number] = question(given, lattice)
+                asked[number] = question(given, with_doubles(self.doubler, cores, lattice, texts))
             except UserError as error:
                 tables[number] = Skipped(given.name, str(error), given.name)
         decoded = decode(self.network, [one_box_a_slot(q)[0] for q in asked.values()], on_lattice=True)
