@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PARAMETERS', 'checked_parameters', 'stored_results', 'store_results', 'say', 'Results', 'Study', 'open_study']
 
-# %% ../../nbs/core/study.ipynb #4c05a245
+# %% ../../nbs/core/study.ipynb #55b1f2a9
 import ast
 import textwrap
 from collections.abc import Callable, Iterable
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import matplotlib.pyplot as plt
 import pandas as pd
 from IPython.display import Markdown, display
 from matplotlib.figure import Figure
@@ -21,7 +22,7 @@ from .places import COMMITTED_RESULTS, code_version, data_folder, output_folder
 from .printing import as_latex, as_markdown
 from .profiles import Profile, get_profile
 from .statistics import Estimate
-from .style import GREY, show
+from .style import GREY, show_png
 
 # %% ../../nbs/core/study.ipynb #ffbfaf5b
 PARAMETERS = ("profile", "data", "out", "fresh", "replot", "scheduler")
@@ -110,7 +111,7 @@ class Results:
         models = "".join(f" Model: {recipe}." for recipe in self.recipes)
         return f"{origin} ({self.made_by} profile{warning}).{models}"
 
-# %% ../../nbs/core/study.ipynb #7a1c6a68
+# %% ../../nbs/core/study.ipynb #06362c4a
 class Study(Results):
     "`Results`, and the ways to report them."
 
@@ -122,14 +123,15 @@ class Study(Results):
         "Save and show a figure, with its provenance or another caption underneath."
         lines = textwrap.fill(caption or self.provenance(), int(17 * figure.get_figwidth()))
         figure.supxlabel(lines, x=0.01, ha="left", size=7, color=GREY)
-        figure.savefig(self.output("figures", part, ".png"))
+        figure.savefig(png := self.output("figures", part, ".png"))
         figure.set_layout_engine("none")  # it is laid out now, and that is half the work of drawing
         figure.savefig(self.output("figures", part, ".pdf"), metadata={"CreationDate": None})
-        show(figure)
+        plt.close(figure)
+        show_png(png.read_bytes())
 
-    def table(self, table: pd.DataFrame, part: str = "") -> None:
+    def table(self, table: pd.DataFrame, part: str = "", caption: str = "") -> None:
         "Save and show a table."
-        text, origin = as_markdown(table), self.provenance()
+        text, origin = as_markdown(table), caption or self.provenance()
         self.output("figures", part, ".md").write_text(f"{text}\n\n{origin}\n", encoding="utf-8")
         self.output("figures", part, ".tex").write_text(f"% {origin}\n{as_latex(table)}\n", encoding="utf-8")
         table.to_csv(self.output("figures", part, ".csv"), index=False)
