@@ -39,22 +39,25 @@ Job = list[Task]
 Done = list[Row | Task]  # rows, and in their places any further work
 PAGES_A_TASK = 16
 
-# %% ../../nbs/pages/jobs.ipynb #42a48a8f
+# %% ../../nbs/pages/jobs.ipynb #115075a4
 def routed(model: Path | None, digest: str, job: Job) -> Done:
     "Route a job's pages by the model whose file has `digest`."
-    from layoutrepro.pages.routing import ROUTER, model_with_digest, route  # the parent needs no OpenCV
+    from layoutrepro.pages.images import thumbnail  # the parent needs no OpenCV
+    from layoutrepro.pages.routing import ROUTER, model_with_digest, route
     from layoutrepro.pages.scans import open_scan
 
     loaded, found = model_with_digest(model or ROUTER, digest)
     if found != digest:
         raise UserError("A worker has another model than this process. Did the file change?")
     done: Done = []
+    thumbnails = {}  # by their place in `done`
     for path, pages in job:
         try:
             with open_scan(path) as readers:
                 for page in pages or [1]:
                     try:
-                        done.append(Row(path, page, *route(readers[page - 1](), loaded), pages=len(readers)))
+                        thumbnails[len(done)] = thumbnail(readers[page - 1]())
+                        done.append(Row(path, page, pages=len(readers)))
                     except UserError as error:
                         done.append(Row(path, page, error=str(error), pages=len(readers)))
             rest = range(2, 0 if pages else len(readers) + 1)
@@ -62,6 +65,8 @@ def routed(model: Path | None, digest: str, job: Job) -> Done:
         except UserError as error:
             seen = {row.page for row in done if isinstance(row, Row) and row.path == path}
             done += [Row(path, page, error=str(error)) for page in pages or [1] if page not in seen]
+    for at, small in thumbnails.items():
+        done[at] = done[at]._replace(**route(small, loaded)._asdict())
     return done
 
 # %% ../../nbs/pages/jobs.ipynb #1335bc5b
@@ -75,7 +80,7 @@ def alone(executor: Executor, work: Callable[[Job], Done], job: Job) -> Done:
     parts = job if others else [Task(path, (page,)) for page in pages]
     return alone(executor, work, parts[: len(parts) // 2]) + alone(executor, work, parts[len(parts) // 2 :])
 
-# %% ../../nbs/pages/jobs.ipynb #f8421148
+# %% ../../nbs/pages/jobs.ipynb #cfbbfacb
 @dataclass
 class Waiting:
     job: Job
