@@ -56,7 +56,7 @@ def row_facts(cores: Cores, lattice: Lattice, texts: NDArray) -> dict[int, NDArr
             found[row] = np.nan_to_num(numbers, nan=UNKNOWN).astype(np.float32)
     return found
 
-# %% ../../nbs/tables/doubles.ipynb #8c6609ec
+# %% ../../nbs/tables/doubles.ipynb #c3052942
 TREES, DEPTH, RATE = 300, 4, 0.05
 
 
@@ -85,7 +85,7 @@ class Doubler(nn.Module):
         nodes, trees, at = self.nodes.numpy(), np.arange(TREES), np.zeros(TREES, int)
         for _ in range(DEPTH):
             fact, threshold, left, right, _ = nodes[trees, at].T
-            at = np.where(facts[fact.astype(int)] <= threshold, left, right).astype(int)
+            at = np.asarray(np.where(facts[fact.astype(int)] <= threshold, left, right), int)
         return float(nodes[trees, at, 4].sum())
 
 # %% ../../nbs/tables/doubles.ipynb #72c027f7
