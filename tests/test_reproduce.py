@@ -114,7 +114,7 @@ def test_a_mistyped_parameter_fails_plain_papermill(tmp_path):
     [
         (["reproduce", "--profile", "qiuck"], "Did you mean 'quick'"),
         (["reproduce", "--profil", "quick"], "--profile"),
-        (["reproduce", "--only", "ablation"], "Did you mean 'layout_ablation'"),
+        (["reproduce", "--only", "layout_abaltion"], "Did you mean 'layout_ablation'"),
         (["reproduce", "--data", "nowhere"], "no data folder"),
         (["reproduce", "--data", "."], "no folder called pages"),
         (["reproduce", "--out", HOME], "make publish"),

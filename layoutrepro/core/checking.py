@@ -11,7 +11,7 @@ import numpy as np
 
 from .errors import UserError
 
-# %% ../../nbs/core/checking.ipynb #82bdaaba
+# %% ../../nbs/core/checking.ipynb #7a812297
 class NotYet(UserError):
     "An exercise is not solved. It shows as a few lines, with no traceback."
 
@@ -40,7 +40,7 @@ def brief(value: Any) -> str:
     text = np.array2string(np.asarray(value), precision=3, threshold=30)
     return text if len(text) < 200 else f"an array of shape {np.shape(value)}"
 
-# %% ../../nbs/core/checking.ipynb #30c1bcf3
+# %% ../../nbs/core/checking.ipynb #18eba665
 def compare(
     answer: Callable[..., Any],
     right: Callable[..., Any],
@@ -54,4 +54,4 @@ def compare(
                 f"\nHint: {hint}" for hint, wrong in mistakes.items() if same(found, wrong(*case))
             )
             raise NotYet(f"For {name} you gave {brief(found)}, and the answer is {brief(expected)}.{hints}")
-    print(f"✓ `{answer.__name__}` is right on all {len(cases)} cases.")
+    print(f"✓ `{answer.__name__}` is right in every case.")

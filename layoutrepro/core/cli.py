@@ -94,7 +94,7 @@ def recognise(
     if skipped:
         raise typer.Exit(1)
 
-# %% ../../nbs/core/cli.ipynb #fb6fa0e2
+# %% ../../nbs/core/cli.ipynb #c8d8ddb5
 @app.command()
 def classify(
     paths: Annotated[
@@ -117,7 +117,7 @@ def classify(
 ) -> None:
     """Sort scanned pages by their layout.
 
-    It reads JPEG, PNG, TIFF, JPEG 2000, WebP and PDF, up to 600 million pixels a page. Run the same
+    It reads JPEG, PNG, TIFF, JPEG 2000, WebP, BMP, GIF and PDF, up to 600 million pixels a page. Run the same
     command again to resume. The exit status is 1 if a page could not be read.
     """
     from layoutrepro.pages import archive

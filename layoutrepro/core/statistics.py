@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Statistic', 'Estimate', 'ratio', 'mean_of_known', 'estimate', 'pooled_ratio', 'estimate_share', 'estimate_difference']
 
-# %% ../../nbs/core/statistics.ipynb #ca8b7986
+# %% ../../nbs/core/statistics.ipynb #014f4fc4
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-# %% ../../nbs/core/statistics.ipynb #2b18663a
+# %% ../../nbs/core/statistics.ipynb #d6e541c6
 class Estimate(NamedTuple):
     "A value and its 95% interval, which is NaN for a value that is exact."
 
@@ -27,7 +27,11 @@ class Estimate(NamedTuple):
         interval = "" if np.isnan(self.low) else f" ({self.low:{spec}} to {self.high:{spec}})"
         return f"{self.value:{spec}}{interval}"
 
-# %% ../../nbs/core/statistics.ipynb #0618895b
+    def points(self, spec: str = "+.1f") -> str:
+        "A fraction and its interval, times 100."
+        return format(Estimate(100 * self.value, 100 * self.low, 100 * self.high), spec)
+
+# %% ../../nbs/core/statistics.ipynb #4b3720b6
 Statistic = Callable[[NDArray], NDArray]
 
 
@@ -40,7 +44,7 @@ def mean_of_known(scores: NDArray) -> NDArray:
     "The mean over the last axis, passing over NaN."
     return ratio(np.stack([np.nansum(scores, axis=-1), np.isfinite(scores).sum(axis=-1)], axis=-1))
 
-# %% ../../nbs/core/statistics.ipynb #b6385e52
+# %% ../../nbs/core/statistics.ipynb #694162c8
 def estimate(counts: pd.DataFrame, statistic: Statistic = ratio) -> Estimate:
     "The mean of `statistic` over seeds, with an interval over seeds and groups."
     summed = counts.astype(float).groupby(level=[0, 1]).sum()
@@ -63,7 +67,7 @@ def estimate(counts: pd.DataFrame, statistic: Statistic = ratio) -> Estimate:
     reach = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
     return Estimate(value, value - reach, value + reach, len(scores))
 
-# %% ../../nbs/core/statistics.ipynb #93c74e27
+# %% ../../nbs/core/statistics.ipynb #87459cdf
 def pooled_ratio(counts: NDArray) -> NDArray:
     "(..., seeds, 2) → (..., seeds): scores whose mean is the ratio of the counts summed over seeds."
     mean = counts.mean(axis=-2, keepdims=True)
