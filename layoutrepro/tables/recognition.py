@@ -4,7 +4,7 @@
 __all__ = ['Recognised', 'WORTH_WORKERS', 'WORKER_MEMORY', 'OPENING', 'recognise', 'recognised_lines', 'check_files',
            'recognise_file']
 
-# %% ../../nbs/tables/recognition.ipynb #75d8fd6b
+# %% ../../nbs/tables/recognition.ipynb #f7dd04a4
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -19,18 +19,22 @@ from .markup import to_html
 from .pubtabnet import read_json_lines
 from .specimens import Skipped, Specimen
 
-# %% ../../nbs/tables/recognition.ipynb #f3bcb3e1
+# %% ../../nbs/tables/recognition.ipynb #95b9f0e0
 Recognised = tuple[str, str] | Skipped  # a name and its HTML, or why there is none
 
 
 def recognise(tables: Iterable[Specimen | Skipped]) -> list[Recognised]:
     "Each table as HTML, in order. What was skipped stays so."
-    from layoutrepro.tables.recogniser import (
-        load_recogniser,
-    )  # a process that only hands out work needs no torch
+    import torch  # a process that only hands out work does without
 
-    given = list(tables)
-    found = iter(load_recogniser()([table for table in given if isinstance(table, Specimen)]))
+    from layoutrepro.tables.recogniser import load_recogniser
+
+    given, threads = list(tables), torch.get_num_threads()
+    torch.set_num_threads(1)  # the steps are tiny, and on a busy machine threads make them ten times slower
+    try:
+        found = iter(load_recogniser()([table for table in given if isinstance(table, Specimen)]))
+    finally:
+        torch.set_num_threads(threads)
     pairs = [(table.name, next(found) if isinstance(table, Specimen) else table) for table in given]
     return [table if isinstance(table, Skipped) else (name, to_html(table)) for name, table in pairs]
 
