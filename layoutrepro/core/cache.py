@@ -4,7 +4,7 @@
 __all__ = ['ROOT', 'SOURCES', 'Result', 'NUMERICAL_LIBRARIES', 'bare_syntax', 'code_behind', 'cache_folder', 'cache_file',
            'store', 'load', 'cached']
 
-# %% ../../nbs/core/cache.ipynb #fc1bcd66
+# %% ../../nbs/core/cache.ipynb #aff067f0
 import ast
 import hashlib
 import os
@@ -21,7 +21,7 @@ from platformdirs import user_cache_path
 
 import layoutrepro
 
-# %% ../../nbs/core/cache.ipynb #d650ed2c
+# %% ../../nbs/core/cache.ipynb #fa062a37
 def bare_syntax(source: str) -> ast.Module:
     "The syntax tree of `source` without its docstrings."
     tree = ast.parse(source)
@@ -30,7 +30,7 @@ def bare_syntax(source: str) -> ast.Module:
             del node.body[0]
     return tree
 
-# %% ../../nbs/core/cache.ipynb #1c28d9a6
+# %% ../../nbs/core/cache.ipynb #1292ad08
 ROOT = Path(layoutrepro.__file__).parent
 SOURCES = {
     ".".join(file.relative_to(ROOT.parent).with_suffix("").parts): file.read_text(encoding="utf-8")
@@ -57,7 +57,7 @@ def code_behind(module: str) -> dict[str, str]:
                 waiting += [alias.name for alias in node.names]
     return dict(sorted(found.items()))
 
-# %% ../../nbs/core/cache.ipynb #648d126d
+# %% ../../nbs/core/cache.ipynb #d70d3046
 Result = TypeVar("Result")
 NUMERICAL_LIBRARIES = ("numpy", "opencv-python-headless", "pillow", "matplotlib", "torch", "timm", "numba")
 
@@ -73,7 +73,7 @@ def cache_file(function: Callable[..., Any], *arguments: Any) -> Path:
     key = repr((function.__module__, arguments, versions, code_behind(function.__module__)))
     return cache_folder() / f"{function.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.pickle"
 
-# %% ../../nbs/core/cache.ipynb #e1c2503d
+# %% ../../nbs/core/cache.ipynb #ce96faf7
 def store(file: Path, result: object) -> None:
     "Write `result` to `file`, whole or not at all."
     file.parent.mkdir(parents=True, exist_ok=True)

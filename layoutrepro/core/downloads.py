@@ -41,7 +41,7 @@ def download(url: str, file: Path) -> Path:
         raise UserError(f"Cannot download {url} ({status or type(error).__name__}).") from None
     return file
 
-# %% ../../nbs/core/downloads.ipynb #4a03e3cd
+# %% ../../nbs/core/downloads.ipynb #663eab87
 LARGEST_MEMBER = 50_000_000  # bytes
 
 

@@ -26,7 +26,7 @@ def code_version() -> str:
         or f"v{layoutrepro.__version__}"
     )
 
-# %% ../../nbs/core/places.ipynb #321ee997
+# %% ../../nbs/core/places.ipynb #28def983
 def output_folder(out: str | Path | None, profile: str) -> Path:
     "Where a reproduction writes."
     here = Path.cwd().resolve()

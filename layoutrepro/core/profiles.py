@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['PROFILES', 'Profile', 'get_profile']
 
-# %% ../../nbs/core/profiles.ipynb #658266cd
+# %% ../../nbs/core/profiles.ipynb #4eec8925
 from dataclasses import dataclass
 
 from .errors import check_choice
 
-# %% ../../nbs/core/profiles.ipynb #ca374ede
+# %% ../../nbs/core/profiles.ipynb #8eda0bad
 @dataclass(frozen=True)
 class Profile:
     "How many seeds to run. Each paper's experiments choose their sizes by the profile's name."

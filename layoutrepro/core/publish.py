@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['publishable_results', 'is_passing', 'for_reading', 'all_notebooks', 'publish', 'refresh']
 
-# %% ../../nbs/core/publish.ipynb #ef86d9f5
+# %% ../../nbs/core/publish.ipynb #47c32522
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -32,7 +32,7 @@ def publishable_results(run: Path) -> list[Path]:
                 )
     return files
 
-# %% ../../nbs/core/publish.ipynb #8cb12fc7
+# %% ../../nbs/core/publish.ipynb #935beae2
 def is_passing(output: Any) -> bool:
     "Whether an output means nothing once the kernel is gone: a progress bar, or a widget."
     return output.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in output.get(
@@ -55,7 +55,7 @@ def for_reading(notebook: Any) -> Any:
                     counted.execution_count = None
     return notebook
 
-# %% ../../nbs/core/publish.ipynb #a769d5f7
+# %% ../../nbs/core/publish.ipynb #a49a0326
 def all_notebooks() -> list[Path]:
     return sorted(
         [*HOME.glob("nbs/*.ipynb"), *HOME.glob("nbs/[!.]*/*.ipynb"), *HOME.glob("nbs/*/solutions/*.ipynb")]

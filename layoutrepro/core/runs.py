@@ -23,7 +23,7 @@ from tqdm import tqdm
 from .cache import Result, cache_file, cached, load, store
 from .errors import UserError
 
-# %% ../../nbs/core/runs.ipynb #128b3087
+# %% ../../nbs/core/runs.ipynb #5e8284cc
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}  # glibc's
 WORKER_MEMORY = 4 * 2**30

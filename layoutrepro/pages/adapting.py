@@ -32,7 +32,7 @@ def allowed(names: list[str], classes: tuple[str, ...]) -> NDArray[np.bool_]:
     "(pages, classes): which classes each name may stand for."
     return np.array([[name in (shape, label_for(shape)) for shape in classes] for name in names])
 
-# %% ../../nbs/pages/adapting.ipynb #6eb36819
+# %% ../../nbs/pages/adapting.ipynb #7bfec362
 BATCH = 32
 
 

@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['learning_curve']
 
-# %% ../../nbs/pages/curves.ipynb #b06d9eb2
+# %% ../../nbs/pages/curves.ipynb #a3248ca4
 from .active import Learner, active_learning
 from .exams import examine
 from .trials import Outcome, PageSet, Trial, page_set, view_of
 
-# %% ../../nbs/pages/curves.ipynb #ee47b3ee
+# %% ../../nbs/pages/curves.ipynb #5b3a9352
 def learning_curve(
     trial: Trial, acquisition: str, budgets: tuple[int, ...], test_pages: int
 ) -> list[Outcome]:

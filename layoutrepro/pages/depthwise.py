@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['filter_gradient', 'DepthwiseFunction', 'DepthwiseConv', 'speed_up_depthwise', 'DenseConv', 'speed_up_dense']
 
-# %% ../../nbs/pages/depthwise.ipynb #1b0fdc6d
+# %% ../../nbs/pages/depthwise.ipynb #35c30a5a
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# %% ../../nbs/pages/depthwise.ipynb #7ceceb83
+# %% ../../nbs/pages/depthwise.ipynb #f0ffc5eb
 @njit(cache=True, fastmath=True)
 def filter_gradient(inputs: NDArray, gradient: NDArray, size: int) -> NDArray:
     "(pages, height, width, channels), twice → (size, size, channels)."
@@ -29,7 +29,7 @@ def filter_gradient(inputs: NDArray, gradient: NDArray, size: int) -> NDArray:
                             into[c] += g[c] * seen[c]
     return total
 
-# %% ../../nbs/pages/depthwise.ipynb #000f3de3
+# %% ../../nbs/pages/depthwise.ipynb #14ef6f77
 class DepthwiseFunction(torch.autograd.Function):
     "A depthwise convolution that keeps the image's size, with our gradient for its filters."
 
@@ -47,7 +47,7 @@ class DepthwiseFunction(torch.autograd.Function):
         of_inputs = F.conv2d(gradient, weight.flip(2, 3), padding=size // 2, groups=len(weight))
         return of_inputs, of_weight, g.sum(dim=(0, 1, 2))
 
-# %% ../../nbs/pages/depthwise.ipynb #9102eaa9
+# %% ../../nbs/pages/depthwise.ipynb #648711c0
 class DepthwiseConv(nn.Conv2d):
     "`nn.Conv2d`, using our gradient where it is the quicker."
 
@@ -69,7 +69,7 @@ def speed_up_depthwise(model: nn.Module) -> None:
             if keeps_size and is_plain and conv.bias is not None:
                 conv.__class__ = DepthwiseConv
 
-# %% ../../nbs/pages/depthwise.ipynb #76773ade
+# %% ../../nbs/pages/depthwise.ipynb #29960528
 class DenseConv(nn.Conv2d):
     "`nn.Conv2d`, as a matrix product when the filter is as large as the input."
 

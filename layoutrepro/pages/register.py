@@ -69,7 +69,7 @@ def stamp(path: str | bytes) -> str | None:
         return "" if isinstance(error, FileNotFoundError | NotADirectoryError) else None
     return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
-# %% ../../nbs/pages/register.ipynb #2bf44fbd
+# %% ../../nbs/pages/register.ipynb #e7f17541
 SCHEMA = """
     PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF;
     BEGIN EXCLUSIVE;

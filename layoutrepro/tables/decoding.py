@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Decoded', 'decode_batch', 'batches_by_size', 'decode', 'filled']
 
-# %% ../../nbs/tables/decoding.ipynb #2707b7f2
+# %% ../../nbs/tables/decoding.ipynb #8f6cb87d
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from .grid import Section, Table
 from .network import TEMPERATURE, PointerNetwork
 from .specimens import Specimen, boxes_by_cell, joined, lines_of
 
-# %% ../../nbs/tables/decoding.ipynb #2656189c
+# %% ../../nbs/tables/decoding.ipynb #01c0f0ac
 class Decoded(NamedTuple):
     "A table with empty cells, and (boxes, cells) scores."
 
@@ -48,7 +48,7 @@ def decode_batch(
         for cursor, asked, steps, of_table in zip(cursors, questions, cell_steps, scores)
     ]
 
-# %% ../../nbs/tables/decoding.ipynb #def90662
+# %% ../../nbs/tables/decoding.ipynb #c6721e40
 def batches_by_size(sizes: Sequence[int], budget: int = 8_000) -> Iterator[list[int]]:
     "Groups of tables' numbers, each with at most about `budget` boxes and slots when padded."
     batch: list[int] = []
@@ -73,7 +73,7 @@ def decode(network: PointerNetwork, questions: Sequence[Question], on_lattice: b
         )
     return [decoded[number] for number in range(len(questions))]
 
-# %% ../../nbs/tables/decoding.ipynb #a507a4b8
+# %% ../../nbs/tables/decoding.ipynb #f603c82a
 def filled(structure: Table, specimen: Specimen, cell_of: NDArray) -> Table:
     "`structure`, with each of the specimen's boxes in the cell that `cell_of` gives."
     contents = {

@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['subtree_ends', 'compare_subtrees', 'settle_leaves', 'key_roots', 'tree_distance']
 
-# %% ../../nbs/tables/edit_distance.ipynb #2a146c62
+# %% ../../nbs/tables/edit_distance.ipynb #ec3cd34f
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-# %% ../../nbs/tables/edit_distance.ipynb #931f2183
+# %% ../../nbs/tables/edit_distance.ipynb #3082d07b
 @njit(cache=True)
 def subtree_ends(depths: NDArray) -> NDArray:
     "For each node, the number of the first node after its subtree."
@@ -20,7 +20,7 @@ def subtree_ends(depths: NDArray) -> NDArray:
         ends[node] = end
     return ends
 
-# %% ../../nbs/tables/edit_distance.ipynb #52db3bc3
+# %% ../../nbs/tables/edit_distance.ipynb #5f10b83c
 @njit(cache=True, fastmath=True)
 def compare_subtrees(
     a: int, b: int, depths_a: NDArray, ends_a: NDArray, ends_b: NDArray, trees: NDArray, rows: NDArray
@@ -45,7 +45,7 @@ def compare_subtrees(
             if single_tree and ends[k] == end_b:
                 known[k] = best
 
-# %% ../../nbs/tables/edit_distance.ipynb #2844a44e
+# %% ../../nbs/tables/edit_distance.ipynb #4eed8e89
 @njit(cache=True, fastmath=True)
 def settle_leaves(ends_b: NDArray, leaves_a: NDArray, trees: NDArray) -> None:
     "Turn renaming costs into distances, between each of `leaves_a` and every subtree of the other tree."

@@ -40,7 +40,7 @@ def pubtabnet_place(path: PurePosixPath) -> str | None:
     is_sample = path.parent == PurePosixPath("examples") and path.suffix in (".png", ".jsonl")
     return f"pubtabnet/{path.name}" if is_sample or path == PurePosixPath("LICENSE.md") else None
 
-# %% ../../nbs/tables/fetching.ipynb #dfeccdb0
+# %% ../../nbs/tables/fetching.ipynb #0163c1aa
 def unpack(archive: Path, place_of: Callable[[PurePosixPath], str | None], into: Path) -> None:
     for path, content in files_in(archive):
         if place := place_of(path):

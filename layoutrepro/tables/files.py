@@ -4,7 +4,7 @@
 __all__ = ['Entry', 'unique_names', 'json_entry', 'read_json', 'read_html_file', 'read_annotations', 'read_tables', 'bare_name',
            'pair_names']
 
-# %% ../../nbs/tables/files.ipynb #b573b1bd
+# %% ../../nbs/tables/files.ipynb #5fa2d393
 import json
 import re
 import unicodedata
@@ -19,7 +19,7 @@ from .markup import LIMITS, to_html
 from .pubtabnet import read_json_lines
 from .specimens import Skipped
 
-# %% ../../nbs/tables/files.ipynb #b141eb7b
+# %% ../../nbs/tables/files.ipynb #e05b2c02
 Entry = str | UserError  # a table's HTML, or why there is none
 
 
@@ -44,7 +44,7 @@ def read_json(file: Path) -> dict[str, Entry]:
         raise UserError(f'{file} must hold one object, {{name: html}} or {{name: {{"html": html}}}}.')
     return {name: json_entry(value) for name, value in entries.items()}
 
-# %% ../../nbs/tables/files.ipynb #bada9d2b
+# %% ../../nbs/tables/files.ipynb #c1a6e257
 def read_html_file(file: Path) -> Entry:
     "The text of one HTML file."
     try:
@@ -81,7 +81,7 @@ def read_tables(path: Path) -> dict[str, Entry]:
     shown = [name for name in names if not any(part.startswith(".") for part in name.parts)]
     return {n.as_posix(): read_html_file(path / n) for n in shown if n.suffix.lower() in (".html", ".htm")}
 
-# %% ../../nbs/tables/files.ipynb #bb2788db
+# %% ../../nbs/tables/files.ipynb #d0188bea
 def bare_name(name: str) -> str:
     "`name` without what differs between ways of saving it."
     return re.sub(

@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['waves', 'perceptron', 'Past', 'Attention', 'Block']
 
-# %% ../../nbs/tables/layers.ipynb #acb78883
+# %% ../../nbs/tables/layers.ipynb #a0f8a3e7
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# %% ../../nbs/tables/layers.ipynb #8ca57b7c
+# %% ../../nbs/tables/layers.ipynb #5f59cd06
 def waves(places: Tensor, shortest: float, longest: float, count: int = 8) -> Tensor:
     "(..., n) → (..., 2 * count * n)."
     lengths = shortest * (longest / shortest) ** torch.linspace(0, 1, count, device=places.device)
@@ -19,7 +19,7 @@ def waves(places: Tensor, shortest: float, longest: float, count: int = 8) -> Te
 def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
-# %% ../../nbs/tables/layers.ipynb #e3c54046
+# %% ../../nbs/tables/layers.ipynb #79b5b736
 class Past:
     "Keys and values, (2, tables, heads, n, depth): of the image, and of the boxes and tags so far."
 
@@ -38,7 +38,7 @@ class Past:
             self.store = torch.cat([self.store[:, :, :, :start], room], dim=3)
         return self.store[:, :, :, : self.length]
 
-# %% ../../nbs/tables/layers.ipynb #afee5729
+# %% ../../nbs/tables/layers.ipynb #480eb29f
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
