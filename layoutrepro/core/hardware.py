@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['M_TRIM_THRESHOLD', 'M_MMAP_THRESHOLD', 'M_MMAP_MAX', 'Hardware', 'best_hardware', 'keeping_memory']
 
-# %% ../../nbs/core/hardware.ipynb #d6f627f6
+# %% ../../nbs/core/hardware.ipynb #8146153b
 import ctypes
 import os
 import platform
@@ -15,7 +15,7 @@ import torch
 
 from .errors import check_choice
 
-# %% ../../nbs/core/hardware.ipynb #fad9a3dc
+# %% ../../nbs/core/hardware.ipynb #18568b67
 @dataclass(frozen=True)
 class Hardware:
     "Where a run computes, and how precisely. Both change its numbers, so both are in its cache key."
@@ -27,7 +27,7 @@ class Hardware:
         "The context in which to run a forward pass."
         return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bf16")
 
-# %% ../../nbs/core/hardware.ipynb #8ce7128b
+# %% ../../nbs/core/hardware.ipynb #5445fb47
 def best_hardware() -> Hardware:
     "The fastest device on this machine, at the fastest precision that it has natively."
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
@@ -39,7 +39,7 @@ def best_hardware() -> Hardware:
         has_bf16 = device == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return Hardware(device, "bf16" if has_bf16 else "fp32")
 
-# %% ../../nbs/core/hardware.ipynb #155bbce5
+# %% ../../nbs/core/hardware.ipynb #457985e4
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 
 

@@ -111,7 +111,7 @@ class Results:
         models = "".join(f" Model: {recipe}." for recipe in self.recipes)
         return f"{origin} ({self.made_by} profile{warning}).{models}"
 
-# %% ../../nbs/core/study.ipynb #06362c4a
+# %% ../../nbs/core/study.ipynb #1beac947
 class Study(Results):
     "`Results`, and the ways to report them."
 
@@ -124,7 +124,7 @@ class Study(Results):
         lines = textwrap.fill(caption or self.provenance(), int(17 * figure.get_figwidth()))
         figure.supxlabel(lines, x=0.01, ha="left", size=7, color=GREY)
         figure.savefig(png := self.output("figures", part, ".png"))
-        figure.set_layout_engine("none")  # it is laid out now, and that is half the work of drawing
+        figure.set_layout_engine("none")  # the PDF need not lay it out again
         figure.savefig(self.output("figures", part, ".pdf"), metadata={"CreationDate": None})
         plt.close(figure)
         show_png(png.read_bytes())

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['BATCH', 'allowed', 'adapted_router', 'by_the_paper']
 
-# %% ../../nbs/pages/adapting.ipynb #d0ed1725
+# %% ../../nbs/pages/adapting.ipynb #26834a68
 from dataclasses import replace
 from itertools import islice
 
@@ -16,7 +16,6 @@ from ..core.hardware import Hardware
 from .active import labelled_copies
 from .flattening import layers
 from .kinds import ROUTER_SHAPES, label_for
-from .labels import KNOWN
 from .masking import separator_mask
 from .own_pages import OwnPages
 from .reflections import Flip, flip_image
@@ -32,12 +31,12 @@ def allowed(names: list[str], classes: tuple[str, ...]) -> NDArray[np.bool_]:
     "(pages, classes): which classes each name may stand for."
     return np.array([[name in (shape, label_for(shape)) for shape in classes] for name in names])
 
-# %% ../../nbs/pages/adapting.ipynb #7bfec362
+# %% ../../nbs/pages/adapting.ipynb #9f6972cf
 BATCH = 32
 
 
 def adapted_router(router: Router, pages: OwnPages, steps: int, seed: int, hardware: Hardware) -> Router:
-    ours, rng = set(pages.shapes) <= set(KNOWN), np.random.default_rng(seed)
+    ours, rng = pages.has_only_our_labels, np.random.default_rng(seed)
     classes = ROUTER_SHAPES if ours else tuple(sorted({*map(label_for, pages.shapes)}))
     new_head = {
         "head": np.zeros((len(router.weights["head"]), len(classes))),
@@ -69,10 +68,10 @@ def adapted_router(router: Router, pages: OwnPages, steps: int, seed: int, hardw
     descend(network, loss, steps, 1e-4 if ours else 5e-4)
     return replace(router, weights=weights_of(network), classes=classes, reflect=ours)
 
-# %% ../../nbs/pages/adapting.ipynb #9842ba2e
+# %% ../../nbs/pages/adapting.ipynb #96cbbb16
 def by_the_paper(pages: OwnPages, recipe: Recipe, seed: int, hardware: Hardware) -> MaskClassifier:
     masks = np.stack([separator_mask(small) for small in pages.thumbnails])
-    views, names = labelled_copies(masks, pages.shapes, flips=set(pages.shapes) <= set(KNOWN))
+    views, names = labelled_copies(masks, pages.shapes, flips=pages.has_only_our_labels)
     classes, targets = np.unique([*map(label_for, names)], return_inverse=True)
     classifier = fine_tune(views, targets, len(classes), recipe, seed, hardware)
     return MaskClassifier(classifier, recipe.backbone, classes.tolist())

@@ -4,7 +4,7 @@
 __all__ = ['BACKBONES', 'RATES', 'PIPELINES', 'BUDGETS', 'LEAN_BUDGETS', 'LEAN_TEST_PAGES', 'lean', 'trials_in', 'exam_rows',
            'backbone_recipe', 'backbones', 'active', 'shortcut', 'controls']
 
-# %% ../../nbs/pages/comparisons.ipynb #e870090f
+# %% ../../nbs/pages/comparisons.ipynb #cd4ac151
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..core.errors import UserError
 from ..core.profiles import Profile
-from ..core.runs import run_all
+from ..core.runs import run_all, worker_limit
 from .active import ACQUISITIONS
 from .answers import answer_columns
 from .controls import CONTROLS, control_exam
@@ -29,13 +29,12 @@ from layoutrepro.pages.experiments import (
     describe,
     plan_trials,
     trial_rows,
-    worker_limit,
 )
 from .shortcut import shortcut_exam
 from .training import Recipe
 from .trials import Trial
 
-# %% ../../nbs/pages/comparisons.ipynb #5ad28141
+# %% ../../nbs/pages/comparisons.ipynb #2163719b
 def lean(profile: Profile, **cuts: int) -> Recipe:
     "The profile's recipe, with further `cuts` if it is the abridged one."
     recipe = RECIPES[profile.name]
@@ -50,7 +49,9 @@ def exam_rows(
     exam: Callable[..., Exam], planned: Sequence[tuple[Any, ...]], title: str, scheduler: str | None
 ) -> pd.DataFrame:
     "Run each (arm, trial, further arguments). There is a row for each run and test set."
-    exams = run_all(exam, [job[1:] for job in planned], title, worker_limit(planned[0][1]), scheduler)
+    exams = run_all(
+        exam, [job[1:] for job in planned], title, worker_limit(planned[0][1].hardware.device), scheduler
+    )
     return pd.DataFrame(
         {"dataset": dataset_of(trial), "arm": arm, "test_set": test_set, "rate": trial.recipe.rate}
         | about(trial)
@@ -93,7 +94,7 @@ def backbones(profile: Profile, data: Path | None = None, scheduler: str | None 
     alike = rows.recipe.str.replace(r" \S+,", " backbones,", n=1, regex=True)
     return rows.assign(recipe=alike.str.replace(r"frozen up to layer \d+", "early layers frozen", regex=True))
 
-# %% ../../nbs/pages/comparisons.ipynb #db499c49
+# %% ../../nbs/pages/comparisons.ipynb #9910b0c9
 PIPELINES = {"baseline": "binary", "full pipeline": "both"}
 BUDGETS = {"smoke": (3, 6), "paper": tuple(range(8, 121, 8))}
 LEAN_BUDGETS, LEAN_TEST_PAGES = (8, 16, 28, 44, 64), 160
@@ -116,7 +117,9 @@ def active(profile: Profile, data: Path | None = None, scheduler: str | None = N
         (pipeline, (trial, name, budgets, test_pages)) for pipeline, trial in planned for name in ACQUISITIONS
     ]
     jobs = [job for _, job in curves]
-    results = run_all(learning_curve, jobs, "learning curves", worker_limit(jobs[0][0]), scheduler)
+    results = run_all(
+        learning_curve, jobs, "learning curves", worker_limit(jobs[0][0].hardware.device), scheduler
+    )
     return pd.DataFrame(
         {"dataset": dataset_of(trial), "pipeline": pipeline, "acquisition": name, "labels": labels}
         | about(trial)

@@ -2,10 +2,10 @@
 
 # %% auto #0
 __all__ = ['UNABRIDGED', 'ABRIDGED', 'TOY', 'RECIPES', 'TOY_PAGES', 'ARMS', 'ABLATION_ARMS', 'describe', 'own_splits',
-           'plan_trials', 'dataset_of', 'about', 'worker_limit', 'trial_rows', 'class_counts', 'ablation',
-           'full_pipeline', 'blind_test', 'readings', 'unabridged']
+           'plan_trials', 'dataset_of', 'about', 'trial_rows', 'class_counts', 'ablation', 'full_pipeline',
+           'blind_test', 'readings', 'unabridged']
 
-# %% ../../nbs/pages/experiments.ipynb #56b2b738
+# %% ../../nbs/pages/experiments.ipynb #1204b87a
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from ..core.errors import UserError
 from ..core.hardware import best_hardware
 from ..core.places import having
 from ..core.profiles import Profile
-from ..core.runs import run_all
+from ..core.runs import run_all, worker_limit
 from .answers import answer_columns
 from .books import SETTINGS
 from .images import thumbnail
@@ -84,7 +84,7 @@ def plan_trials(
         for setting, splits in settings.items()
     ]
 
-# %% ../../nbs/pages/experiments.ipynb #a9d5dcf9
+# %% ../../nbs/pages/experiments.ipynb #d74b3b41
 def dataset_of(trial: Trial) -> str:
     return f"{'real' if trial.given else 'generated'}-{trial.setting}"
 
@@ -95,15 +95,10 @@ def about(trial: Trial) -> dict[str, Any]:
     return {"seed": trial.seed, "recipe": describe(trial.recipe), "hardware": hardware}
 
 
-def worker_limit(trial: Trial) -> int | None:
-    "A GPU is fed by one worker; a CPU has one for each core."
-    return None if trial.hardware.device == "cpu" else 1
-
-
 def trial_rows(planned: list[tuple[str, Trial]], scheduler: str | None = None) -> pd.DataFrame:
     "Run the trials. There is a row for each run, test set and view."
     jobs = [(trial,) for _, trial in planned]
-    results = run_all(run_trial, jobs, "training", worker_limit(planned[0][1]), scheduler)
+    results = run_all(run_trial, jobs, "training", worker_limit(planned[0][1].hardware.device), scheduler)
     rows = []
     for (arm, trial), outcomes in zip(planned, results):
         for (test_set, view), outcome in outcomes.items():
@@ -141,7 +136,7 @@ def full_pipeline(profile: Profile, data: Path | None = None, scheduler: str | N
     rows = trial_rows(plan_trials(profile, ["both"], profile.headline_seeds, data=data), scheduler)
     return rows[rows.test_set == "large test"]
 
-# %% ../../nbs/pages/experiments.ipynb #d25991ac
+# %% ../../nbs/pages/experiments.ipynb #a7583540
 def blind_test(profile: Profile, data: Path | None = None, scheduler: str | None = None) -> pd.DataFrame:
     "The full pipeline on unseen generated books, and on the real pages in `data`."
     real = read_real_pages(data) if data and having(data, "pages") else None
@@ -152,7 +147,11 @@ def blind_test(profile: Profile, data: Path | None = None, scheduler: str | None
     scans = Scans(sha256(thumbnails.tobytes()).hexdigest(), thumbnails)
     trials = [trial for _, trial in plan_trials(profile, ["both"], profile.headline_seeds)]
     results = run_all(
-        classify_scans, [(t, scans) for t in trials], "real pages", worker_limit(trials[0]), scheduler
+        classify_scans,
+        [(t, scans) for t in trials],
+        "real pages",
+        worker_limit(trials[0].hardware.device),
+        scheduler,
     )
     rows = [
         {"dataset": f"real-{trial.setting}-model", "kind": kind}
@@ -163,7 +162,7 @@ def blind_test(profile: Profile, data: Path | None = None, scheduler: str | None
     ]
     return pd.concat([generated, pd.DataFrame(rows)]).dropna(axis=1)
 
-# %% ../../nbs/pages/experiments.ipynb #9c2c41e5
+# %% ../../nbs/pages/experiments.ipynb #8b8c5be5
 def readings(profile: Profile, data: Path | None = None, scheduler: str | None = None) -> pd.DataFrame:
     "The full pipeline, under each reading of what masking means."
     return trial_rows(

@@ -31,17 +31,17 @@ def edited(page: Grey, edits: str) -> Grey:
             page = page[::-1]
     return page
 
-# %% ../../nbs/pages/fetching.ipynb #eaa9fdca
+# %% ../../nbs/pages/fetching.ipynb #2f6351b6
 REAL_PAGES, LONG_SIDE = HOME / "data" / "real_pages.csv", 1400
 
 
-def page_sources(listing: Path = REAL_PAGES) -> list[Source]:
-    return [Source(*row) for row in pd.read_csv(listing)[list(Source._fields)].drop_duplicates().values]
+def page_sources() -> list[Source]:
+    return [Source(*row) for row in pd.read_csv(REAL_PAGES)[list(Source._fields)].drop_duplicates().values]
 
 
-def fetch_pages(folder: Path, downloads: Path, host: str, listing: Path = REAL_PAGES) -> list[str]:
+def fetch_pages(folder: Path, downloads: Path, host: str) -> list[str]:
     "Build the pages in `folder`, and return what went wrong."
-    header, *lines = listing.read_bytes().splitlines(keepends=True)
+    header, *lines = REAL_PAGES.read_bytes().splitlines(keepends=True)
     if (labels := folder / "labels.csv").exists() and not {*labels.read_bytes().splitlines(True)} <= {
         header,
         *lines,
@@ -49,7 +49,7 @@ def fetch_pages(folder: Path, downloads: Path, host: str, listing: Path = REAL_P
         raise UserError(f"{labels} exists and lists other pages; choose another folder.")
     faults: list[str] = []
     for row in tqdm(
-        pd.read_csv(listing, keep_default_na=False).to_dict("records"), "pages", leave=False, disable=None
+        pd.read_csv(REAL_PAGES, keep_default_na=False).to_dict("records"), "pages", leave=False, disable=None
     ):
         if (folder / row["file"]).exists() or len(faults) >= 5:
             continue

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['in_class_folders', 'listed_pages', 'OwnPages', 'thumbnails_of', 'read_own_pages', 'held_out']
 
-# %% ../../nbs/pages/own_pages.ipynb #719fcb0b
+# %% ../../nbs/pages/own_pages.ipynb #59deaefc
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..core.errors import UserError
 from .finding import is_clutter, scans_in
 from .images import Grey, thumbnail
 from .kinds import label_for
-from .labels import OWN_RULE, Labelled, names_among, read_labels, shape_in, spelling
+from .labels import KNOWN, OWN_RULE, Labelled, names_among, read_labels, shape_in, spelling
 from .scans import open_scan
 
 # %% ../../nbs/pages/own_pages.ipynb #5a4ac98a
@@ -51,11 +51,16 @@ def listed_pages(source: Path) -> list[Labelled]:
         )
     return pages
 
-# %% ../../nbs/pages/own_pages.ipynb #c8b05538
+# %% ../../nbs/pages/own_pages.ipynb #a09554f1
 class OwnPages(NamedTuple):
     thumbnails: Grey
     shapes: list[str]
     books: list[str]
+
+    @property
+    def has_only_our_labels(self) -> bool:
+        "Only then do we know what a flip does to each."
+        return set(self.shapes) <= set(KNOWN)
 
     def only(self, chosen: NDArray) -> "OwnPages":
         numbers = np.flatnonzero(chosen)

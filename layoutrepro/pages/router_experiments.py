@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ARMS', 'SHORT', 'COURSES', 'make_router', 'exam_pages', 'routed_rows', 'shipped_router', 'router_ablation']
 
-# %% ../../nbs/pages/router_experiments.ipynb #5588e2d6
+# %% ../../nbs/pages/router_experiments.ipynb #83314fee
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,7 @@ from ..core.hardware import best_hardware
 from ..core.models import model_digest
 from ..core.places import having
 from ..core.profiles import Profile
-from ..core.runs import run_all
+from ..core.runs import run_all, worker_limit
 from .answers import TRUTHS, answer_columns
 from .images import thumbnail
 from .kinds import MODEL_KINDS, label_for
@@ -65,7 +65,7 @@ def shipped_router(profile: Profile, data: Path | None = None) -> pd.DataFrame:
     rows = routed_rows(load_page_model(), exam_pages(profile, data))
     return rows.assign(seed=Course().seed, weights=model_digest(ROUTER, MODEL_KINDS)[:12])
 
-# %% ../../nbs/pages/router_experiments.ipynb #280f51e1
+# %% ../../nbs/pages/router_experiments.ipynb #3e393688
 ARMS = {
     "everything": {},
     "no mask": {"mask": False},
@@ -81,7 +81,7 @@ def router_ablation(profile: Profile, data: Path | None = None, scheduler: str |
     planned = [
         (arm, replace(course, seed=seed, **cut)) for seed in range(profile.seeds) for arm, cut in ARMS.items()
     ]
-    workers = None if hardware.device == "cpu" else 1
+    workers = worker_limit(hardware.device)
     routers = run_all(trained_router, [(c, hardware) for _, c in planned], "routers", workers, scheduler)
     state = "untrained " * (course.steps < 10)
     rows = [

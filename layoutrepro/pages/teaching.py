@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['RECIPES', 'ROUTER_STEPS', 'trainer', 'accuracy_on', 'calibrated', 'what_was_held_out', 'train']
 
-# %% ../../nbs/pages/teaching.ipynb #783bd2b5
+# %% ../../nbs/pages/teaching.ipynb #d6ee951a
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +20,6 @@ from ..core.statistics import Estimate, estimate_share
 from .adapting import adapted_router, allowed, by_the_paper
 from .experiments import ABRIDGED, UNABRIDGED
 from .kinds import MODEL_KINDS, label_for
-from .labels import KNOWN
 from .own_pages import OwnPages, held_out, read_own_pages
 from .router import Router
 from .router_training import best_temperature
@@ -69,7 +68,7 @@ def what_was_held_out(pages: OwnPages, test: OwnPages) -> str:
         return f"{len(test.books):,} pages. {reason}, so a new book may do worse"
     return f"{len(test.books):,} pages, in {len(set(test.books)):,} of the {books:,} books"
 
-# %% ../../nbs/pages/teaching.ipynb #0d4a0cbe
+# %% ../../nbs/pages/teaching.ipynb #2d225207
 def train(
     labelled: str | Path,
     out: str | Path,
@@ -95,13 +94,13 @@ def train(
     )
     if len(counts) < 2 or counts.total() < 4:
         raise UserError("Training needs at least two classes, and four different pages.")
-    if not set(pages.shapes) <= set(KNOWN):
+    if not pages.has_only_our_labels:
         print("Some classes are your own, so the model will know only these, and pages are not flipped.")
     is_test = held_out(pages, seed)
     test, tested = pages.only(is_test), fit(pages.only(~is_test))
     found = accuracy_on(test, tested)
     print(f"Held out {what_was_held_out(pages, test)}.\nHeld-out accuracy: {found:.1%}", flush=True)
-    if set(pages.shapes) <= set(KNOWN):
+    if pages.has_only_our_labels:
         print(
             f"The shipped router, on the same pages: {accuracy_on(test, load_page_model()):.1%}", flush=True
         )

@@ -4,7 +4,7 @@
 __all__ = ['SMALL', 'TOY', 'PAPER', 'SCALES', 'BASELINE', 'GAP', 'PAIR', 'VARIANTS', 'IMAGE_ARMS', 'Scale', 'describe', 'Bench',
            'planned_pairs', 'pairs', 'decoding_cost', 'variants', 'hint_levels', 'image_path']
 
-# %% ../../nbs/tables/comparisons.ipynb #f7b0246a
+# %% ../../nbs/tables/comparisons.ipynb #bee3b431
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ import pandas as pd
 from ..core.hardware import Hardware, best_hardware
 from ..core.places import having
 from ..core.profiles import Profile
-from ..core.runs import run_all
+from ..core.runs import run_all, worker_limit
 from .decoding import decode
 from .losses import PointerLoss
 from .marks import mark_columns
@@ -67,7 +67,7 @@ def describe(trial: Trial) -> str:
         f"{state}{size.layers}-layer pointer network, {size.width} wide, {sees}, hints: {size.hints}, {steps}"
     )
 
-# %% ../../nbs/tables/comparisons.ipynb #b0c36f76
+# %% ../../nbs/tables/comparisons.ipynb #a20e93f9
 @dataclass(frozen=True)
 class Bench:
     "What all the experiments of one reproduction share."
@@ -82,13 +82,12 @@ class Bench:
 
     @property
     def hardware(self) -> Hardware:
-        "A narrow network gains nothing from bf16, so only the paper's size uses it."
+        "Only the paper's size uses bf16; the small networks were tuned in fp32."
         return best_hardware() if self.scale == PAPER else replace(best_hardware(), precision="fp32")
 
     @property
     def workers(self) -> int | None:
-        "A GPU is fed by one worker; a CPU has one for each core."
-        return None if self.hardware.device == "cpu" else 1
+        return worker_limit(self.hardware.device)
 
     def corpora(self) -> list[Corpus]:
         "The generated corpus, then the real ones."
