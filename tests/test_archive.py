@@ -16,15 +16,13 @@ from distributed import Client, LocalCluster
 from PIL import Image, ImageOps
 
 from layoutrepro.core.errors import UserError
-from layoutrepro.core.runs import local_workers
-from layoutrepro.pages import jobs, scans
+from layoutrepro.core.parallel import local_workers
 from layoutrepro.pages.archive import classify
-from layoutrepro.pages.books import random_book
+from layoutrepro.pages.batch.resume import open_resume_state
+from layoutrepro.pages.batch.workers import Row, Task
 from layoutrepro.pages.images import thumbnail
-from layoutrepro.pages.jobs import Row, Task
-from layoutrepro.pages.register import open_register
 from layoutrepro.pages.routing import load_page_model, route, save_page_model
-from layoutrepro.pages.synthetic import print_page
+from layoutrepro.pages.synthetic import random_book
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +168,7 @@ def test_an_unrelated_file_is_not_overwritten(folder, option):
 
 
 def test_two_runs_cannot_share_a_file(folder):
-    with open_register(Path("pages.csv"), "a model"), pytest.raises(UserError, match="Another run"):
+    with open_resume_state(Path("pages.csv"), "a model"), pytest.raises(UserError, match="Another run"):
         classify(folder)
 
 

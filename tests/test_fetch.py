@@ -13,9 +13,9 @@ from conftest import run
 from PIL import Image
 
 from layoutrepro.core.errors import UserError
-from layoutrepro.pages.fetching import REAL_PAGES, edited, fetch_pages
-from layoutrepro.pages.labels import read_real_pages
-from layoutrepro.tables.fetching import PUBTABLES, PUBTABNET, fetch_tables
+from layoutrepro.pages.data.download import REAL_PAGES, edited, fetch_pages
+from layoutrepro.pages.data.labels import read_real_pages
+from layoutrepro.tables.data.download import PUBTABLES, PUBTABNET, fetch_tables
 
 
 def archive(*names):

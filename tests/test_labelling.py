@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from layoutrepro.pages.active import ACQUISITIONS, Learner, active_learning
-from layoutrepro.pages.experiments import TOY
+from layoutrepro.pages.data.labels import read_labelled_pages
 from layoutrepro.pages.labelling import label_pages
-from layoutrepro.pages.own_pages import read_own_pages
 from layoutrepro.pages.reflections import LABELS
+from layoutrepro.pages.training import TOY
 
 POOL = np.random.default_rng(0).random((10, 32, 32)) > 0.5
 
@@ -47,10 +47,10 @@ def test_clicks_are_saved_undone_and_resumed(scans):
     for name in ("C", "L_flipped", "none"):
         (clicked := buttons(widget)[name]).click()
     clicked.click()  # the second half of a double click
-    assert read_own_pages(labels).shapes == ["C", "L_flipped", "none"]
+    assert read_labelled_pages(labels).shapes == ["C", "L_flipped", "none"]
 
     resumed = label_pages(scans, labels, recipe=TOY, batch=2)
     for name in ("Undo", "O", "U"):
         buttons(resumed)[name].click()
-    assert read_own_pages(labels).shapes == ["C", "L_flipped", "O", "U"]
+    assert read_labelled_pages(labels).shapes == ["C", "L_flipped", "O", "U"]
     assert "No page is left" in resumed.status.value and list(buttons(resumed)) == ["Undo"]

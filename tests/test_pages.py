@@ -8,12 +8,11 @@ from PIL import Image
 from scipy import ndimage
 
 from layoutrepro.core.errors import UserError
-from layoutrepro.pages.books import SETTINGS, random_book
+from layoutrepro.pages.data.labels import read_real_pages
 from layoutrepro.pages.images import as_grey, read_scan, thumbnail
-from layoutrepro.pages.labels import read_real_pages
 from layoutrepro.pages.masking import responses, separator_mask
 from layoutrepro.pages.reflections import FLIPS, SHAPES, flip_image, flip_shape, label_of
-from layoutrepro.pages.synthetic import collection, print_page
+from layoutrepro.pages.synthetic import SETTINGS, collection, random_book
 
 seeds, flips = st.integers(0, 2**32), st.sampled_from(FLIPS)
 

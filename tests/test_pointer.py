@@ -11,31 +11,32 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from layoutrepro.cli import train
+from layoutrepro.core.device import Hardware
 from layoutrepro.core.errors import UserError
-from layoutrepro.core.hardware import Hardware
-from layoutrepro.tables.decoding import decode, filled
-from layoutrepro.tables.designs import random_design
-from layoutrepro.tables.examples import Example, answer, batch_examples, question
-from layoutrepro.tables.grammar import BODY, END, TAGS, Cursor, table_of, true_tags
-from layoutrepro.tables.lattice import clustered, cores_of
-from layoutrepro.tables.losses import PointerLoss, span_contrastive
-from layoutrepro.tables.network import PointerNetwork, Size, Swin
+from layoutrepro.core.training import Schedule
+from layoutrepro.tables.data.synthetic import random_design
 from layoutrepro.tables.otsl import from_otsl
-from layoutrepro.tables.training import Schedule, planned_batches, train, train_in_parallel
+from layoutrepro.tables.pointer.decoding import decode, filled
+from layoutrepro.tables.pointer.features import clustered, cores_of
+from layoutrepro.tables.pointer.grammar import BODY, END, TAGS, Cursor, table_of, true_tags
+from layoutrepro.tables.pointer.inputs import Example, batch_examples, make_inputs, make_targets
+from layoutrepro.tables.pointer.model import PointerConfig, PointerNetwork, SwinConfig
+from layoutrepro.tables.pointer.train import PointerLoss, planned_batches, span_contrastive
 from layoutrepro.tables.typesetting import generated_table
 
-TINY = Size(16, 2, 2, Swin(32, 4, 8, (1, 1), (1, 2), 4), "tags and boxes")
+TINY = PointerConfig(16, 2, 2, SwinConfig(32, 4, 8, (1, 1), (1, 2), 4), "tags and boxes")
 
 
 @pytest.fixture(scope="module")
-def specimens():
+def samples():
     small = [n for n in range(20) if len(generated_table(n).bounds) < 40][:7]
     return [generated_table(n, level="line", image=True) for n in small]
 
 
 @pytest.fixture(scope="module")
-def examples(specimens):
-    return [Example(question(s, clustered(cores_of(s.bounds))), answer(s)) for s in specimens]
+def examples(samples):
+    return [Example(make_inputs(s, clustered(cores_of(s.bounds))), make_targets(s)) for s in samples]
 
 
 @pytest.fixture
@@ -77,18 +78,18 @@ def test_a_true_table_can_be_written(seed):
     assert [cell[1:] for cell in table_of(cursor.tags).cells] == [cell[1:] for cell in table.cells]
 
 
-def test_the_true_pointers_rebuild_the_table(specimens, examples):
-    for specimen, (_, right) in zip(specimens, examples):
-        assert filled(table_of(right.tags), specimen, right.cell_of) == specimen.table
+def test_the_true_pointers_rebuild_the_table(samples, examples):
+    for sample, (_, right) in zip(samples, examples):
+        assert filled(table_of(right.tags), sample, right.cell_of) == sample.table
 
 
-def test_cached_decoding_matches_a_whole_pass(network, specimens, examples):
+def test_cached_decoding_matches_a_whole_pass(network, samples, examples):
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter, std=0.3)  # the image path starts switched off
-    questions = [example.question for example in examples]
-    for specimen, asked, found in zip(specimens, questions, decode(network, questions)):
-        its_own = answer(specimen._replace(table=found.structure, cell_of=found.scores.argmax(axis=1)))
-        outputs = network(*batch_examples([Example(asked, its_own)], TINY.side))
+    inputs = [example.inputs for example in examples]
+    for sample, given, found in zip(samples, inputs, decode(network, inputs)):
+        its_own = make_targets(sample._replace(table=found.structure, cell_of=found.scores.argmax(axis=1)))
+        outputs = network(*batch_examples([Example(given, its_own)], TINY.side))
         scores = outputs.pointer + torch.nn.functional.logsigmoid(-10 * outputs.emptiness)[:, None]
         assert np.allclose(scores[0].detach(), found.scores, atol=1e-3)
 
@@ -133,7 +134,7 @@ def test_bf16_training_stays_finite(network, examples):
 
 @pytest.mark.skipif(not os.environ.get("LAYOUTREPRO_SLOW"), reason="it needs 6 GB; set LAYOUTREPRO_SLOW=1")
 def test_the_papers_network_takes_a_step(examples):
-    network = PointerNetwork(Size())
+    network = PointerNetwork(PointerConfig())
     first = network.encoder.swin.patch_embed.proj.weight
     history = train(network, examples, [[0]], Schedule(1, 1), Hardware())
     before = first.detach().clone()  # the image path starts switched off, so its gradient comes a step later

@@ -9,14 +9,11 @@ import pandas as pd
 import pytest
 from conftest import run
 
-from layoutrepro.core.cache import code_behind
-from layoutrepro.core.ledger import read_claims
-from layoutrepro.core.models import SHIPPED
-from layoutrepro.core.places import COMMITTED_RESULTS, HOME, PACKAGE
-from layoutrepro.core.publish import all_notebooks
-from layoutrepro.core.quoting import pages_of_prose, with_quotes
-from layoutrepro.core.reproduce import NOTEBOOKS
-from layoutrepro.core.study import stored_results
+from layoutrepro.core.io import COMMITTED_RESULTS, HOME, PACKAGE, SHIPPED
+from layoutrepro.publish import all_notebooks
+from layoutrepro.repro.ledger import pages_of_prose, read_claims, with_quotes
+from layoutrepro.repro.runner import NOTEBOOKS
+from layoutrepro.repro.study import stored_results
 
 
 def modules(folder):

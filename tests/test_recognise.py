@@ -12,11 +12,11 @@ import pytest
 from conftest import run, write_pubtables
 
 from layoutrepro.core.errors import UserError
+from layoutrepro.tables.data.sample import Box, Sample, make_sample, regrouped
 from layoutrepro.tables.markup import from_html, to_html
 from layoutrepro.tables.pubtables import read_pubtables
 from layoutrepro.tables.pubtabnet import read_json_lines
 from layoutrepro.tables.recognition import recognise, recognise_file
-from layoutrepro.tables.specimens import Box, Specimen, regrouped, specimen
 from layoutrepro.tables.teds import teds
 from layoutrepro.tables.typesetting import generated_table
 
@@ -59,7 +59,7 @@ def test_cells_as_the_data_sets_write_them(tmp_path, cell, bounds):
 )
 def test_a_bad_line_is_named_and_the_next_is_read(tmp_path, line, cause):
     bad, good = read(tmp_path, "", line, record(FIRST, FIRST))
-    assert bad.where.endswith("tables.jsonl, line 2") and cause in bad.cause and isinstance(good, Specimen)
+    assert bad.where.endswith("tables.jsonl, line 2") and cause in bad.cause and isinstance(good, Sample)
 
 
 def test_reading_takes_the_memory_of_one_line(tmp_path):
@@ -89,7 +89,7 @@ def test_the_pubtables_reader_agrees_with_an_independent_one(real_data, tmp_path
     (tmp_path / "val.jsonl").write_bytes(lzma.decompress(theirs.read_bytes()))
     expected = {table.name: table for table in read_json_lines(tmp_path / "val.jsonl")}
     read = read_pubtables([real_data / "tables" / "pubtables-annotations.tar.xz"])
-    ours = {t.name: regrouped(t, "cell") for t in read if isinstance(t, Specimen) and t.split == "val"}
+    ours = {t.name: regrouped(t, "cell") for t in read if isinstance(t, Sample) and t.split == "val"}
     assert {name: t.table for name, t in ours.items()} == {name: t.table for name, t in expected.items()}
     for name, table in expected.items():
         boxes = [t.bounds[t.cell_of.argsort()] for t in (table, ours[name])]
@@ -99,7 +99,7 @@ def test_the_pubtables_reader_agrees_with_an_independent_one(real_data, tmp_path
 def test_the_real_samples_are_read(real_data):
     for pattern, count in {"pubtabnet/*.jsonl": 20, "synthtabnet/*.jsonl": 1}.items():
         [file] = (real_data / "tables").glob(pattern)
-        assert [type(table) for table in read_json_lines(file)] == [Specimen] * count
+        assert [type(table) for table in read_json_lines(file)] == [Sample] * count
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -110,7 +110,7 @@ def test_any_boxes_give_a_table_with_all_their_text(seed):
         Box((x, y, x + rng.randrange(60), y + rng.randrange(25)), f"<{n}&")
         for n, (x, y) in enumerate(corners)
     ]
-    [(_, html)] = recognise([specimen("a", boxes, from_html("<table>"))])
+    [(_, html)] = recognise([make_sample("a", boxes, from_html("<table>"))])
     assert Counter(" ".join(cell.text for cell in from_html(html).cells).split()) == Counter(
         b.content for b in boxes
     )

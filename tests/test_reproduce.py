@@ -10,11 +10,11 @@ import pytest
 from conftest import run, write_pubtables
 from PIL import Image
 
-from layoutrepro.core.ledger import read_claims
-from layoutrepro.core.places import HOME
-from layoutrepro.core.reproduce import NOTEBOOKS, PAPER_NOTEBOOKS
+from layoutrepro.core.io import HOME
 from layoutrepro.pages.reflections import label_of
 from layoutrepro.pages.synthetic import collection
+from layoutrepro.repro.ledger import read_claims
+from layoutrepro.repro.runner import NOTEBOOKS, PAPER_NOTEBOOKS
 
 
 def committed():

@@ -9,16 +9,14 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from layoutrepro.core.errors import UserError
-from layoutrepro.core.models import SHIPPED
+from layoutrepro.core.io import SHIPPED
 from layoutrepro.pages.archive import classify
-from layoutrepro.pages.experiments import TOY
-from layoutrepro.pages.kinds import flipped_shape, label_for
-from layoutrepro.pages.labels import read_real_pages
-from layoutrepro.pages.own_pages import held_out, read_own_pages
-from layoutrepro.pages.reflections import FLIPS, flip_image
+from layoutrepro.pages.data.labels import held_out, read_labelled_pages, read_real_pages
+from layoutrepro.pages.generator.scanning import archive_pages
+from layoutrepro.pages.reflections import FLIPS, class_of, flip_image, flip_shape
 from layoutrepro.pages.routing import load_page_model, route
-from layoutrepro.pages.scanning import archive_pages
 from layoutrepro.pages.teaching import train
+from layoutrepro.pages.training import TOY
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +29,7 @@ def test_the_shipped_weights_are_small():
 
 
 def test_the_router_is_right_on_new_generated_pages(pages):
-    assert np.mean([route(page.thumbnail).label == label_for(page.shape) for page in pages]) > 0.9
+    assert np.mean([route(page.thumbnail).label == class_of(page.shape) for page in pages]) > 0.9
 
 
 def test_flipping_a_page_flips_its_shape(pages):
@@ -45,7 +43,7 @@ def test_flipping_a_page_flips_its_shape(pages):
     ):
         shape = route(small).shape
         assert [route(flip_image(small, flip)).shape for flip in FLIPS] == [
-            flipped_shape(shape, f) for f in FLIPS
+            flip_shape(shape, f) for f in FLIPS
         ]
 
 
@@ -84,7 +82,7 @@ def test_a_sheet_gives_what_the_folders_do(labelled, tmp_path):
     (sheet := tmp_path / "my.csv").write_text(
         "\ufeffMy pages\n\nBook;Path;Class\n" + "\n;;\n".join(lines), "utf-8"
     )
-    one, other = read_own_pages(sheet), read_own_pages(labelled)
+    one, other = read_labelled_pages(sheet), read_labelled_pages(labelled)
     assert one[1:] == other[1:] and np.array_equal(one.thumbnails, other.thumbnails)
 
 
@@ -103,12 +101,12 @@ def test_a_slip_in_a_sheet_is_refused(tmp_path, pages, row, message):
         "file,label,page\n" + "".join(f"a.pdf,C,{n}\n" for n in (2, 3, 4, 5)) + row
     )
     with pytest.raises(UserError, match=message):
-        read_own_pages(sheet)
+        read_labelled_pages(sheet)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_book_is_on_both_sides(labelled, seed):
-    pages = read_own_pages(labelled)
+    pages = read_labelled_pages(labelled)
     test = held_out(pages, seed)
     assert test.sum() == 4 and not set(pages.only(test).books) & set(pages.only(~test).books)
 

@@ -8,13 +8,12 @@ from conftest import run
 from distributed import LocalCluster
 
 from layoutrepro.core import cache
-from layoutrepro.core.cache import cache_file, code_behind
+from layoutrepro.core.cache import cache_file
+from layoutrepro.core.device import Hardware
 from layoutrepro.core.errors import UserError
-from layoutrepro.core.hardware import Hardware
-from layoutrepro.core.places import PACKAGE
-from layoutrepro.core.runs import run_all
+from layoutrepro.core.io import PACKAGE
+from layoutrepro.core.parallel import run_all
 from layoutrepro.pages.training import Recipe
-from layoutrepro.pages.trials import Trial, run_trial
 
 
 def test_the_key_covers_settings_and_precision():

@@ -2,8 +2,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from layoutrepro.core.statistics import estimate, estimate_difference, estimate_share
-from layoutrepro.core.study import store_results, stored_results
+from layoutrepro.core.stats import estimate, estimate_difference, estimate_share
+from layoutrepro.repro.study import store_results, stored_results
 
 
 def one_book(right, pages):

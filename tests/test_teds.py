@@ -8,11 +8,10 @@ from conftest import cases
 from rapidfuzz.distance import Levenshtein
 
 from layoutrepro.core.errors import UserError
-from layoutrepro.tables.edit_distance import tree_distance
-from layoutrepro.tables.experiments import real_predictions
+from layoutrepro.experiments.tables.scorers import real_predictions
 from layoutrepro.tables.markup import from_html
 from layoutrepro.tables.position import cells_right, pointer_accuracy, position_accuracy
-from layoutrepro.tables.teds import teds
+from layoutrepro.tables.teds import teds, tree_distance
 
 
 def document(rows):

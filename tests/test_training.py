@@ -6,11 +6,10 @@ import pytest
 import torch
 from conftest import run
 
+from layoutrepro.core.device import Hardware
 from layoutrepro.core.errors import UserError
-from layoutrepro.core.hardware import Hardware
 from layoutrepro.pages import training
-from layoutrepro.pages.backbones import cut, freeze, learning, load_backbone
-from layoutrepro.pages.depthwise import DepthwiseConv
+from layoutrepro.pages.backbones import DepthwiseConv, freeze, learning, load_backbone, split_frozen
 from layoutrepro.pages.training import Recipe, fine_tune, new_classifier
 
 TINY = Recipe("test_convnext", pretrained=False, side=64, frozen_layers=2, batch=4, head_steps=3, steps=3)
@@ -27,7 +26,7 @@ def trained(recipe=TINY, seed=0, precision="fp32"):
 def test_backbones_are_cut_exactly_and_frozen_layers_stay_frozen(name):
     model, pages = load_backbone(name, 3, 64, pretrained=False), torch.rand(2, 3, 64, 64)
     freeze(model, 2)
-    early, late = cut(model)
+    early, late = split_frozen(model)
     assert learning(early) == {False} and torch.equal(late(early(pages)), model(pages))
 
     before = trained(replace(TINY, backbone=name, head_steps=0, steps=0)).network
@@ -39,7 +38,7 @@ def test_backbones_are_cut_exactly_and_frozen_layers_stay_frozen(name):
 
 def test_a_backbone_that_cannot_be_traced_still_trains():
     classifier = trained(replace(TINY, backbone="test_vit"))
-    assert cut(classifier.network)[1] is classifier.network
+    assert split_frozen(classifier.network)[1] is classifier.network
     assert len(classifier.losses) == 6 and np.isfinite(classifier.losses).all()
 
 
@@ -55,7 +54,7 @@ def test_the_first_stage_trains_the_head_alone():
 def test_the_fast_path_learns_what_the_plain_one_does(name, monkeypatch):
     recipe = replace(TINY, backbone=name)
     fast = trained(recipe)
-    monkeypatch.setattr(training, "cut", lambda model: (torch.nn.Identity(), model))
+    monkeypatch.setattr(training, "split_frozen", lambda model: (torch.nn.Identity(), model))
     monkeypatch.setattr(training, "speed_up_depthwise", lambda model: None)
     plain = trained(recipe)
     assert fast.losses == pytest.approx(plain.losses, abs=1e-4)

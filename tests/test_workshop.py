@@ -6,9 +6,8 @@ import nbformat
 import pytest
 from conftest import run
 
-from layoutrepro.core import laptop
-from layoutrepro.core.checking import NotYet
-from layoutrepro.core.lessons import learner_versions
+from layoutrepro.workshop.checks import NotYet
+from layoutrepro.workshop.setup import learner_versions
 
 
 @pytest.mark.parametrize("file", learner_versions(), ids=lambda file: file.stem)
