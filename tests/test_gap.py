@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -50,6 +51,9 @@ def test_padding_takes_no_part(form, filler):
 def test_gradient_matches_finite_differences(form):
     scores, *rest = tensors(CASES[4])
     assert torch.autograd.gradcheck(lambda s: gap_loss(s, *rest, form=form), scores.double().requires_grad_())
+    assert torch.autograd.gradgradcheck(
+        lambda s: gap_loss(s, *rest, form=form), scores.double().requires_grad_()
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -108,7 +112,7 @@ def test_positions_from_pubtabnet_tokens():
 def test_finite_masks_are_padding_and_nan_is_not(form):
     scores, target, positions = padded_batch(3.0)
     expected = gap_loss(scores, target, positions, form=form)
-    for mask in (-1e9, torch.finfo().min):
+    for mask in (-1e4, -1e9, torch.finfo().min):
         assert gap_loss(scores.clamp(min=mask), target, positions, form=form) == expected
     scores[0, 0, 0] = math.nan
     assert gap_loss(scores, target, positions, form=form).isnan()
@@ -120,7 +124,33 @@ def test_finite_masks_are_padding_and_nan_is_not(form):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_batch_too_large_for_one_pass_is_the_mean_of_its_tables(form):
     torch.manual_seed(0)
-    scores, target = torch.randn(5, 400, 400), torch.randint(400, (5, 400))
-    arguments = scores, target, torch.randint(30, (5, 400, 2))
+    scores, target = torch.randn(5, 500, 500), torch.randint(500, (5, 500))
+    arguments = scores, target, torch.randint(30, (5, 500, 2))
     alone = [gap_loss(*(tensor[[b]] for tensor in arguments), form=form) for b in range(5)]
     assert gap_loss(*arguments, form=form).item() == pytest.approx(sum(alone).item() / 5, rel=1e-6)
+
+
+def test_a_mask_of_minus_ten_thousand_is_left_out_of_the_standard_deviation():
+    scores, target = torch.tensor([[[2, 0, -1e4]]]), torch.tensor([[0]])
+    expected = math.log(1 + math.exp(-math.sqrt(2)))  # two scores standardise to ±1/√2, and the weight is 1
+    for dtype in (torch.float32, torch.bfloat16):
+        loss = gap_loss(scores.to(dtype), target, grid_positions("C C C")[None], form="gap_as_released")
+        assert loss.item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_function_transforms_and_compilation_give_autograds_gradient(form):
+    scores, target, positions = padded_batch(math.nan)
+    loss = partial(gap_loss, target=target, positions=positions, form=form)
+    transformed = torch.func.grad(loss)(scores)
+    compiled = torch.compile(lambda s: loss(s), fullgraph=True, backend="aot_eager")
+    [expected], [found] = (torch.autograd.grad(f(scores.requires_grad_()), scores) for f in (loss, compiled))
+    torch.compiler.reset()
+    torch.testing.assert_close([transformed, found], [expected, expected])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_off_the_cpu_no_value_is_waited_for(form):
+    scores, target, positions = (tensor.to("meta") for tensor in padded_batch(3.0))  # these have no values
+    gap_loss(scores.requires_grad_(), target, positions, form=form).backward()
+    assert scores.grad.shape == scores.shape
