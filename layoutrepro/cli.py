@@ -4,10 +4,12 @@
 __all__ = ['app', 'reproduce', 'score', 'recognise', 'classify', 'train', 'fetch', 'workshop', 'lessons', 'weights', 'publish',
            'main']
 
-# %% ../nbs/lib/cli.ipynb #54bad654
+# %% ../nbs/lib/cli.ipynb #9b9adfd5
 import shlex
 import shutil
+import signal
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +18,7 @@ from typer import Argument, Option
 
 from .core.errors import UserError, check_choice
 
-# %% ../nbs/lib/cli.ipynb #63fd4382
+# %% ../nbs/lib/cli.ipynb #9179e237
 app = typer.Typer(
     help="Reproduce two papers on page layout and table structure, and use them on your own files.",
     add_completion=False,
@@ -39,12 +41,20 @@ def reproduce(
     ] = None,
     replot: Annotated[bool, Option("--replot", help="Draw stored results, and train nothing.")] = False,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Dask cluster.")] = None,
+    seeds: Annotated[
+        int | None, Option(metavar="N", min=1, help="Seeds to run, in place of the profile's number.")
+    ] = None,
 ) -> None:
     "Regenerate the results, figures and ledger."
     from layoutrepro.repro import runner
     from layoutrepro.repro.ledger import write_ledger
 
-    folder = runner.reproduce(profile, only or (), data, out, replot, scheduler)
+    if profile == "paper" and not replot:
+        from layoutrepro.experiments.tables.sweeps import planned_runs
+        from layoutrepro.repro.profiles import Experiment, data_folder
+
+        print(planned_runs(Experiment(profile, data_folder(data), seed_count=seeds), only or ()), flush=True)
+    folder = runner.reproduce(profile, only or (), data, out, replot, scheduler, seeds)
     verdicts = write_ledger(folder).verdict.value_counts()
     print("Ledger:", ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
     print(f"See ledger.csv, figures/ and notebooks/ in {folder}")
@@ -159,7 +169,7 @@ def train(
     teaching.train(labelled, out, method, steps, seed)
     print(f"Wrote {out}. Use it with: layoutrepro classify PATH --model {shlex.quote(str(out))} --out CSV")
 
-# %% ../nbs/lib/cli.ipynb #4898ea17
+# %% ../nbs/lib/cli.ipynb #9c1447c7
 @app.command()
 def fetch(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where to build the data folder.")],
@@ -171,17 +181,24 @@ def fetch(
 
     Run it again to resume. The exit status is 1 if something could not be fetched.
     """
-    from layoutrepro.pages.data.download import fetch_pages, page_sources
-    from layoutrepro.tables.data.download import PARTS, fetch_tables
+    from layoutrepro.core.download import AskedToWait
+    from layoutrepro.pages.data.download import MEGABYTES_A_SCAN, fetch_pages, missing_pages, page_sources
+    from layoutrepro.tables.data.download import PARTS, fetch_tables, missing_parts
 
     print("This is other people's material, under these terms:")
-    print(
-        *(f"  {source.repo}: {source.licence}" for source in [*page_sources(), *PARTS]), sep="\n", flush=True
-    )
+    print(*(f"  {source.repo}: {source.licence}" for source in [*page_sources(), *PARTS]), sep="\n")
+    scans, archives = missing_pages(folder / "pages").sha256.nunique(), missing_parts(folder / "tables")
+    megabytes = MEGABYTES_A_SCAN * scans + sum(PARTS[source].megabytes for source in archives)
+    print(f"To download: {scans} scans and {len(archives)} repository archives, at least {megabytes:.0f} MB.")
+    print("Scans come at full size and repositories whole, so expect several times that.", flush=True)
     (downloads := folder / ".layoutrepro-downloads").mkdir(parents=True, exist_ok=True)
-    if faults := fetch_pages(folder / "pages", downloads, host) + fetch_tables(
-        folder / "tables", downloads, host
-    ):
+    faults = []
+    try:
+        faults += fetch_pages(folder / "pages", downloads, host)
+        faults += fetch_tables(folder / "tables", downloads, host)
+    except AskedToWait as refusal:
+        faults.append(str(refusal))
+    if faults:
         print(*faults, "Run the same command again to resume.", sep="\n", file=sys.stderr)
         raise typer.Exit(1)
     shutil.rmtree(downloads)
@@ -200,7 +217,7 @@ def workshop(folder: Annotated[Path, Argument(metavar="DIR", help="Where to put 
         raise typer.Exit(1)
     print(f"Ready. Start with: jupyter lab {shlex.quote(str(folder))}")
 
-# %% ../nbs/lib/cli.ipynb #467e6328
+# %% ../nbs/lib/cli.ipynb #b39030a0
 @app.command(hidden=True)
 def lessons() -> None:
     "What `make export` runs last."
@@ -212,7 +229,10 @@ def lessons() -> None:
 @app.command(hidden=True)
 def weights(data: Path | None = None, only: str | None = None) -> None:
     "What `make weights` runs."
-    from layoutrepro.experiments.layout.router import make_router
+    from layoutrepro.core.device import best_hardware
+    from layoutrepro.core.io import ROUTER
+    from layoutrepro.pages.router.train import RouterConfig, trained_router
+    from layoutrepro.pages.routing import save_page_model
     from layoutrepro.tables.recogniser.train import make_recogniser
 
     names = [check_choice("model", only, ["router", "recogniser"])] if only else ["router", "recogniser"]
@@ -221,7 +241,7 @@ def weights(data: Path | None = None, only: str | None = None) -> None:
             raise UserError("The recogniser needs real tables: give DATA=DIR, or ARGS='--only router'.")
         make_recogniser(data)
     if "router" in names:
-        make_router()
+        save_page_model(trained_router(RouterConfig(), best_hardware()), ROUTER, "generated pages")
 
 
 @app.command(hidden=True)
@@ -231,9 +251,12 @@ def publish(run: Path) -> None:
 
     publisher.publish(run)
 
-# %% ../nbs/lib/cli.ipynb #c8d4bae4
+# %% ../nbs/lib/cli.ipynb #f4052d8c
 def main() -> None:
     "The `layoutrepro` program."
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         sys.exit(app(standalone_mode=False))
     except typer.TyperException as error:

@@ -2,11 +2,18 @@ import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
+from distributed import LocalCluster
 from hypothesis import settings
 from PIL import Image
+
+from layoutrepro.pages.reflections import label_of
+from layoutrepro.pages.synthetic import collection
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -62,3 +69,37 @@ def real_data():
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYOUTREPRO_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+def write_toy_scans(folder, count=6):
+    "A data folder's `pages`, with generated scans in the place of real ones."
+    folder.mkdir(parents=True)
+    lines = ["file,label,kind,book"]
+    for n, page in enumerate(collection("varied", count, purpose="example")):
+        Image.fromarray(page.image).save(folder / f"{n}.jpg")
+        lines.append(
+            f"{n}.jpg,{'none' if n == 1 else label_of(page.shape)},{'' if n else 'manuscript'},{page.book}"
+        )
+    (folder / "labels.csv").write_text("\n".join(lines))
+
+
+@pytest.fixture(scope="module")
+def dask():
+    "The address of a cluster whose one worker is a daemonic process, as those of `dask worker` are."
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    with LocalCluster(n_workers=1, memory_limit=0, **options) as cluster:
+        yield cluster.scheduler_address
+
+
+def still_running(processes):
+    "Those of `processes` that have not ended after a generous wait. A zombie has ended."
+
+    def is_running(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    for _ in range(300):
+        if not (processes := list(filter(is_running, processes))):
+            break
+        time.sleep(0.1)
+    return processes

@@ -3,32 +3,36 @@
 import csv
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from conftest import run
+from conftest import run, still_running
 from distributed import Client, LocalCluster
 from PIL import Image, ImageOps
 
 from layoutrepro.core.errors import UserError
+from layoutrepro.core.io import PAGE_MODELS, ROUTER, model_digest
 from layoutrepro.core.parallel import local_workers
 from layoutrepro.pages.archive import classify
 from layoutrepro.pages.batch.resume import open_resume_state
-from layoutrepro.pages.batch.workers import Row, Task
-from layoutrepro.pages.images import thumbnail
+from layoutrepro.pages.batch.workers import Row, Task, rows_of
+from layoutrepro.pages.images import open_scan, read_scan, thumbnail
+from layoutrepro.pages.masking import separator_mask
 from layoutrepro.pages.routing import load_page_model, route, save_page_model
-from layoutrepro.pages.synthetic import random_book
+from layoutrepro.pages.synthetic import page_of, random_book
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def page():
     rng = np.random.default_rng(0)
-    return Image.fromarray(print_page("L", random_book("clean", rng), rng))
+    return Image.fromarray(page_of(random_book("clean", rng), "L", rng).image).resize((640, 896), Image.BOX)
 
 
 @pytest.fixture
@@ -92,10 +96,10 @@ def test_a_pyramid_is_one_page_and_a_cut_tiff_says_so(page, tmp_path):
     small = page.reduce(2).resize((450, round(450 * page.height / page.width)))
     small.encoderinfo = {"tiffinfo": {254: 1}}
     page.save(file := tmp_path / "a.tif", append_images=[small, page], compression="tiff_lzw")
-    with scans.open_scan(file) as readers:
+    with open_scan(file) as readers:
         assert [read().shape[1] for read in readers] == [450, page.width]
     file.write_bytes(file.read_bytes()[:-2000])
-    with scans.open_scan(file) as readers, pytest.raises(UserError, match="cannot be decoded"):
+    with open_scan(file) as readers, pytest.raises(UserError, match="cannot be decoded"):
         readers[1]()
 
 
@@ -110,8 +114,11 @@ def test_a_pdf_is_read_as_a_viewer_shows_it(page, tmp_path):
     plain = (tmp_path / "negative.pdf").read_bytes()
     (tmp_path / "inverted.pdf").write_bytes(plain.replace(b"/Type /XObject", b"/Decode [1 0] "))
     for name in ("turned.pdf", "inverted.pdf"):
-        with scans.open_scan(tmp_path / name) as [read]:
-            assert np.abs(thumbnail(read(), 32) - thumbnail(page, 32).astype(int)).mean() < 8
+        with open_scan(tmp_path / name) as [read]:
+            assert (
+                np.corrcoef([thumbnail(thumbnail(image), 28).ravel() for image in (read(), page)])[0, 1]
+                > 0.95
+            )
 
 
 def test_a_page_past_the_limit_is_refused_from_its_header(page, tmp_path):
@@ -190,9 +197,7 @@ def test_a_page_that_kills_its_worker_costs_one_row():
         return [Row(task.path, 1, "C") for task in job]
 
     with local_workers(2) as pool:
-        found = sum(
-            jobs.rows_of(pool, work, [[Task(str(n)), Task(str(n + 1))] for n in range(0, 12, 2)], 3), []
-        )
+        found = sum(rows_of(pool, work, [[Task(str(n)), Task(str(n + 1))] for n in range(0, 12, 2)], 3), [])
     assert [row.path for row in found] == list(map(str, range(12)))
     assert [row.path for row in found if row.error] == ["7"]
 
@@ -215,13 +220,6 @@ def long_run(folder):
     assert answers() == [(f"{n:04}.jpg", 1, "L") for n in range(1200)] + EXPECTED
 
 
-def test_a_killed_run_resumes(long_run, folder):
-    process = long_run()
-    for victim in (*process.children(), process):
-        victim.kill()
-    assert process.wait() == -signal.SIGKILL and 0 < classify(folder).kept < 1200
-
-
 def test_a_cluster_that_loses_a_worker_gives_the_local_rows(long_run, folder):
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
@@ -231,3 +229,57 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_rows(long_run, folder):
         assert len(rows()) < 1200 and process.wait(120) == 0
     classify(folder, "local.csv")
     assert rows() == rows("local.csv")
+
+
+def test_every_function_reads_what_classify_does(folder, page):
+    assert route(folder / "b.pdf").label == "L"
+    assert (separator_mask(folder / "b.pdf") == separator_mask(page)).mean() > 0.97
+
+
+def test_pillows_limit_is_left_alone_and_does_not_stop_us(page, tmp_path, monkeypatch):
+    code = "from PIL import Image; n = Image.MAX_IMAGE_PIXELS; import layoutrepro.pages.routing; "
+    code += "exit(n != Image.MAX_IMAGE_PIXELS)"
+    assert run("python", "-c", code).returncode == 0
+    page.resize((9, 9)).save(tmp_path / "a.tif", append_images=[page.copy()], compression="tiff_lzw")
+    page.save(tmp_path / "a.png")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with open_scan(tmp_path / "a.tif") as [_, second]:
+        assert np.array_equal(second(), page) and np.array_equal(read_scan(tmp_path / "a.png"), page)
+    assert Image.MAX_IMAGE_PIXELS == 1000
+
+
+def test_a_hebrew_name_can_be_printed_to_a_western_pipe(folder):
+    done = run(
+        "layoutrepro",
+        "classify",
+        folder,
+        "--out",
+        "דפים.csv",
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    assert done.returncode == 0 and "\\u05d3" in done.stdout and answers("דפים.csv") == EXPECTED
+
+
+def test_the_resume_state_of_the_first_release_still_holds(folder):
+    scan, stat = (folder / "a.jpg").resolve(), (folder / "a.jpg").stat()
+    Path("pages.csv").write_text("path,page,label,shape,confidence,error\nscans/a.jpg,1,O,L,0.999,\n")
+    row = (
+        bytes(scan),
+        "scans/a.jpg",
+        f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}",
+        model_digest(ROUTER, PAGE_MODELS),
+        1,
+    )
+    with closing(sqlite3.connect("pages.csv.state")) as state, state:
+        state.execute("CREATE TABLE scans (path BLOB PRIMARY KEY, shown TEXT UNIQUE, stamp, model, pages)")
+        state.execute("INSERT INTO scans VALUES (?, ?, ?, ?, ?)", row)
+    assert classify(folder).kept == 1 and answers() == [("a.jpg", 1, "O"), *EXPECTED[1:]]
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_leaves_no_worker_behind(long_run, folder, how):
+    process = long_run()
+    workers = process.children(recursive=True)
+    process.send_signal(how)
+    assert process.wait() and workers and not still_running(workers)
+    assert 0 < classify(folder).kept < 1200

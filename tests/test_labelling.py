@@ -1,5 +1,7 @@
 "Active learning, and the widget that drives it."
 
+from types import SimpleNamespace
+
 import ipywidgets as widgets
 import numpy as np
 import pytest
@@ -54,3 +56,13 @@ def test_clicks_are_saved_undone_and_resumed(scans):
         buttons(resumed)[name].click()
     assert read_labelled_pages(labels).shapes == ["C", "L_flipped", "O", "U"]
     assert "No page is left" in resumed.status.value and list(buttons(resumed)) == ["Undo"]
+
+
+@pytest.mark.parametrize("acquisition", ["entropy", "margin"])
+def test_the_learner_asks_about_the_page_that_it_is_least_sure_of(acquisition):
+    sureness = np.array([0.9, 0.6, 0.99, 0.51, 0.7])
+    learner = Learner(sureness, acquisition, TOY)
+    learner.classifier = SimpleNamespace(probabilities=lambda pages: np.stack([pages, 1 - pages], axis=1))
+    assert learner.wanted() == [3, 1, 4, 0, 2]
+    learner.teach(3, "C")
+    assert learner.wanted() == [1, 4, 0, 2]

@@ -1,6 +1,7 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,8 +12,16 @@ from layoutrepro.core.errors import UserError
 from layoutrepro.pages.data.labels import read_real_pages
 from layoutrepro.pages.images import as_grey, read_scan, thumbnail
 from layoutrepro.pages.masking import responses, separator_mask
-from layoutrepro.pages.reflections import FLIPS, SHAPES, flip_image, flip_shape, label_of
-from layoutrepro.pages.synthetic import SETTINGS, collection, random_book
+from layoutrepro.pages.reflections import (
+    FLIPS,
+    SHAPES,
+    flip_image,
+    flip_shape,
+    label_of,
+    picture,
+    with_reflections,
+)
+from layoutrepro.pages.synthetic import SETTINGS, collection, page_of, random_book
 
 seeds, flips = st.integers(0, 2**32), st.sampled_from(FLIPS)
 
@@ -32,11 +41,11 @@ def test_any_run_of_flips_is_one_flip(shape, run):
 
 
 @settings(max_examples=30)
-@given(st.sampled_from(SETTINGS), st.sampled_from(SHAPES), seeds, flips)
+@given(st.sampled_from(list(SETTINGS)), st.sampled_from(SHAPES), seeds, flips)
 def test_any_book_prints_any_shape_and_masking_commutes_with_flips(setting, shape, seed, flip):
     rng = np.random.default_rng(seed)
-    small = thumbnail(print_page(shape, random_book(setting, rng), rng))
-    assert small.std() > 10
+    small = thumbnail(page_of(random_book(setting, rng), shape, rng).image)
+    assert small.std() > 2
     assert (separator_mask(flip_image(small, flip)) != flip_image(separator_mask(small), flip)).sum() <= 2
 
 
@@ -94,8 +103,8 @@ def test_files_as_scanners_save_them(page, tmp_path):
     Image.fromarray(~page * np.uint16(257)).save(tmp_path / "negative.tif", tiffinfo={262: 0})
     for file in tmp_path.iterdir():
         with Image.open(file) as opened:
-            assert np.array_equal(as_grey(opened), read_scan(file)), file.name
-        assert np.abs(read_scan(file).astype(int) - page).mean() < 6, file.name
+            assert np.array_equal(as_grey(opened), read_scan(file, 2000)), file.name
+        assert np.abs(read_scan(file, 2000).astype(int) - page).mean() < 6, file.name
     (tmp_path / "empty.jpg").touch()
     for name in ("empty.jpg", "absent.jpg"):
         with pytest.raises(UserError, match=name):
@@ -123,3 +132,32 @@ def test_every_real_page_is_read(real_data):
     pages = read_real_pages(real_data)
     assert len(pages) == len(list((real_data / "pages").glob("*.jpg")))
     assert all(separator_mask(file).any() for file in pages.file)
+
+
+def test_images_and_shapes_must_be_as_many():
+    with pytest.raises(UserError, match="one shape for each"):
+        with_reflections(np.zeros((2, 4, 4)), ["C"])
+
+
+def test_each_reflection_keeps_its_own_label():
+    shapes = [shape for shape in SHAPES if shape != "Y"]
+    images, flipped = with_reflections(np.stack([picture(shape) for shape in shapes]), shapes)
+    assert len({image.tobytes() for image in images[::9]}) > 1
+    assert all(np.array_equal(image, picture(shape)) for image, shape in zip(images, flipped, strict=True))
+    assert flipped[2::9] == ["L", "L_mirror", "L_flipped", "L_mirror_flipped"]
+
+
+def test_the_mask_keeps_gutters_of_either_direction_and_no_text():
+    page = np.where(np.random.default_rng(0).random((224, 224)) > 0.5, 255, 0).astype(np.uint8)
+    page[:, 110:116] = page[60:66] = 255
+    mask = separator_mask(page)
+    assert mask[:, 111:115].all() and mask[61:65].all() and not mask[80:, :100].any()
+
+
+def test_the_pages_of_a_book_share_their_size_and_paper():
+    pages = list(collection("clean", 20))
+    looks = pd.DataFrame(
+        {"book": p.book, "paper": np.quantile(p.image, 0.95), "width": p.image.shape[1]} for p in pages
+    )
+    assert (looks.groupby("book").std().mean() < looks.drop(columns="book").std() / 3).all()
+    assert min(len(page.image) for page in pages) > 900

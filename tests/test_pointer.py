@@ -2,6 +2,7 @@
 
 import os
 from copy import deepcopy
+from dataclasses import replace
 from itertools import product
 from random import Random
 
@@ -11,7 +12,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layoutrepro.cli import train
 from layoutrepro.core.device import Hardware
 from layoutrepro.core.errors import UserError
 from layoutrepro.core.training import Schedule
@@ -22,7 +22,14 @@ from layoutrepro.tables.pointer.features import clustered, cores_of
 from layoutrepro.tables.pointer.grammar import BODY, END, TAGS, Cursor, table_of, true_tags
 from layoutrepro.tables.pointer.inputs import Example, batch_examples, make_inputs, make_targets
 from layoutrepro.tables.pointer.model import PointerConfig, PointerNetwork, SwinConfig
-from layoutrepro.tables.pointer.train import PointerLoss, planned_batches, span_contrastive
+from layoutrepro.tables.pointer.train import (
+    PAPER_SCHEDULE,
+    PointerLoss,
+    Training,
+    planned_batches,
+    span_contrastive,
+    train_pointer,
+)
 from layoutrepro.tables.typesetting import generated_table
 
 TINY = PointerConfig(16, 2, 2, SwinConfig(32, 4, 8, (1, 1), (1, 2), 4), "tags and boxes")
@@ -87,9 +94,9 @@ def test_cached_decoding_matches_a_whole_pass(network, samples, examples):
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter, std=0.3)  # the image path starts switched off
     inputs = [example.inputs for example in examples]
-    for sample, given, found in zip(samples, inputs, decode(network, inputs)):
+    for sample, its_inputs, found in zip(samples, inputs, decode(network, inputs)):
         its_own = make_targets(sample._replace(table=found.structure, cell_of=found.scores.argmax(axis=1)))
-        outputs = network(*batch_examples([Example(given, its_own)], TINY.side))
+        outputs = network(*batch_examples([Example(its_inputs, its_own)], TINY.side))
         scores = outputs.pointer + torch.nn.functional.logsigmoid(-10 * outputs.emptiness)[:, None]
         assert np.allclose(scores[0].detach(), found.scores, atol=1e-3)
 
@@ -106,37 +113,58 @@ def test_the_contrastive_loss_matches_its_formula():
     assert found == pytest.approx(np.mean(expected), rel=1e-5)
 
 
-SCHEDULE = Schedule(4, 3, 1e-2, PointerLoss("gap"))
-BATCHES = planned_batches(range(7), SCHEDULE, seed=0)
+SCHEDULE = Schedule(4, 3, 1e-2)
 
 
-def test_a_resumed_run_ends_where_an_unbroken_one_does(network, examples, tmp_path):
-    unbroken, checkpoint = deepcopy(network), tmp_path / "checkpoint"
-    history = train(unbroken, examples, BATCHES, SCHEDULE, Hardware())
+@pytest.fixture
+def training(examples):
+    return Training(
+        examples, planned_batches(range(7), SCHEDULE, seed=0), SCHEDULE, PointerLoss("gap"), Hardware()
+    )
+
+
+def test_a_resumed_run_ends_where_an_unbroken_one_does(network, training, tmp_path):
+    history = train_pointer(unbroken := deepcopy(network), training)
+    training = replace(training, checkpoint=tmp_path / "checkpoint")
     with pytest.raises(IndexError):
-        train(network, examples, [*BATCHES[:2], [99]], SCHEDULE, Hardware(), checkpoint, save_every=0)
+        train_pointer(network, replace(training, batches=[*training.batches[:2], [99]]), save_every=0)
     resumed = PointerNetwork(TINY)
-    assert train(resumed, examples, BATCHES, SCHEDULE, Hardware(), checkpoint) == history
-    assert torch.equal(weights(resumed), weights(unbroken))
+    assert train_pointer(resumed, training) == history and torch.equal(weights(resumed), weights(unbroken))
 
 
-def test_two_processes_train_as_one_does(network, examples, tmp_path):
-    alone, start = deepcopy(network), weights(network)
-    train(alone, examples, BATCHES, SCHEDULE, Hardware())
-    train_in_parallel(2, network, examples, BATCHES, SCHEDULE, Hardware(), tmp_path / "checkpoint")
-    assert (weights(network) - weights(alone)).norm() < 0.02 * (weights(alone) - start).norm()
+def test_a_damaged_checkpoint_starts_the_run_again(network, training, tmp_path):
+    (checkpoint := tmp_path / "checkpoint").write_bytes(b"PK")
+    assert train_pointer(deepcopy(network), replace(training, checkpoint=checkpoint)) == train_pointer(
+        network, training
+    )
 
 
-def test_bf16_training_stays_finite(network, examples):
-    history = train(network, examples, BATCHES, SCHEDULE, Hardware(precision="bf16"))
-    assert np.isfinite(history).all()
+def test_micro_batches_train_as_a_whole_batch_does(network, training, monkeypatch):
+    start, history = weights(network), train_pointer(whole := deepcopy(network), training)
+    monkeypatch.setattr(PointerConfig, "micro_batch", 2)
+    assert np.allclose(train_pointer(network, training), history, atol=1e-3)
+    assert (weights(network) - weights(whole)).norm() < 0.02 * (weights(whole) - start).norm()
+
+
+def test_bf16_training_stays_finite(network, training):
+    assert np.isfinite(train_pointer(network, replace(training, hardware=Hardware(precision="bf16")))).all()
+
+
+def test_the_papers_schedule_is_adam_with_a_short_warm_up_and_a_cosine():
+    parameter = torch.nn.Parameter(torch.zeros(1))
+    adam = torch.optim.Adam([parameter], 8e-5)
+    assert (PAPER_SCHEDULE.betas, PAPER_SCHEDULE.weight_decay) == (
+        adam.defaults["betas"],
+        adam.defaults["weight_decay"],
+    )
+    factors = [PAPER_SCHEDULE.factor(step) for step in (1500, 3000, 3000 + 147_000 // 3, 149_999)]
+    assert factors == pytest.approx([0.5, 1, 0.75, 0], abs=1e-3) and SwinConfig().window == 8
 
 
 @pytest.mark.skipif(not os.environ.get("LAYOUTREPRO_SLOW"), reason="it needs 6 GB; set LAYOUTREPRO_SLOW=1")
-def test_the_papers_network_takes_a_step(examples):
+def test_the_papers_network_learns(training):
     network = PointerNetwork(PointerConfig())
     first = network.encoder.swin.patch_embed.proj.weight
-    history = train(network, examples, [[0]], Schedule(1, 1), Hardware())
     before = first.detach().clone()  # the image path starts switched off, so its gradient comes a step later
-    history += train(network, examples, [[0]], Schedule(1, 1), Hardware())
-    assert np.isfinite(history).all() and (first - before).abs().max() > 1e-6
+    two_steps = replace(training, batches=[[0], [0]], schedule=replace(PAPER_SCHEDULE, steps=2, batch=1))
+    assert np.isfinite(train_pointer(network, two_steps)).all() and (first - before).abs().max() > 1e-6

@@ -1,8 +1,12 @@
 "The repository's own rules."
 
+import ast
 import re
 import shutil
+from collections import Counter
 from hashlib import sha256
+from importlib import import_module
+from importlib.util import resolve_name
 
 import nbformat
 import pandas as pd
@@ -12,8 +16,8 @@ from conftest import run
 from layoutrepro.core.io import COMMITTED_RESULTS, HOME, PACKAGE, SHIPPED
 from layoutrepro.publish import all_notebooks
 from layoutrepro.repro.ledger import pages_of_prose, read_claims, with_quotes
+from layoutrepro.repro.results import stored_result
 from layoutrepro.repro.runner import NOTEBOOKS
-from layoutrepro.repro.study import stored_results
 
 
 def modules(folder):
@@ -72,7 +76,7 @@ def test_the_docs_quote_the_committed_results():
 
 def test_the_committed_scores_are_those_of_the_shipped_weights():
     for name in ("router", "recogniser"):
-        rows = stored_results(COMMITTED_RESULTS, f"{name}_scores")
+        rows = stored_result(COMMITTED_RESULTS, f"{name}_scores")
         assert set(rows.weights) == {sha256((SHIPPED / f"{name}.safetensors").read_bytes()).hexdigest()[:12]}
 
 
@@ -82,17 +86,96 @@ def test_every_claim_is_measured():
     assert set(ledger.claim) == set(read_claims().index) and set(ledger.profile.dropna()) <= {"full", "paper"}
 
 
-def test_the_halves_do_not_import_each_other():
-    for file in PACKAGE.glob("*/[!_]*.py"):
-        part = file.parent.name
-        imported = {name.split(".")[1] for name in code_behind(f"layoutrepro.{part}.{file.stem}")}
-        assert imported <= {part, "core"} or file.stem == "cli", file
-        assert not re.search(r"(import|from) (nbdev|fastcore)", file.read_text(encoding="utf-8"))
+LAYERS = [  # from the bottom up, by the start of a module's name
+    ["core"],
+    [f"pages.{m}" for m in ("reflections", "images", "masking", "backbones", "training", "active")]
+    + [f"tables.{m}" for m in ("grid", "markup", "otsl", "plotting", "teds", "position", "gap")],
+    [
+        "pages.synthetic",
+        "pages.generator",
+        "pages.data",
+        "tables.typesetting",
+        "tables.pubtab",
+        "tables.data",
+    ],
+    ["pages.router", "tables.pointer", "tables.recogniser"],
+    [f"pages.{m}" for m in ("routing", "archive", "teaching", "labelling", "batch")]
+    + ["tables.scoring", "tables.recognition"],
+    ["repro"],
+    ["experiments", "workshop"],
+    ["cli", "publish"],
+]
+MODULES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("[!_]*.py")
+}
+
+
+def layer_of(module):
+    [layer] = [number for number, starts in enumerate(LAYERS) if module.startswith(tuple(starts))]
+    return layer
+
+
+def imports_of(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            source = resolve_name(
+                "." * node.level + (node.module or ""), f"layoutrepro.{module}".rpartition(".")[0]
+            )
+            yield from (source, *(f"{source}.{alias.name}" for alias in node.names))
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_module_imports_only_from_its_own_layer_and_those_below(module):
+    imported = set(imports_of(module))
+    ours = {name.removeprefix("layoutrepro.") for name in imported if name.startswith("layoutrepro.")} & set(
+        MODULES
+    )
+    assert [name for name in ours if layer_of(name) > layer_of(module)] == []
+    if (half := module.split(".")[0]) in ("pages", "tables"):
+        assert {name.split(".")[0] for name in ours} <= {half, "core"}
+    assert not {name.split(".")[0] for name in imported} & {"nbdev", "fastcore"}
+
+
+def test_the_notebooks_mirror_the_package_and_no_folder_is_crowded():
+    for path in (HOME / "nbs" / "lib").glob("**/[!.]*.ipynb"):
+        module = ".".join(path.relative_to(HOME / "nbs" / "lib").with_suffix("").parts)
+        assert ".ipynb_checkpoints" in path.parts or f'default_exp {module}"' in path.read_text(
+            encoding="utf-8"
+        )
+    assert max(Counter(file.parent for file in MODULES.values()).values()) <= 16
+
+
+def test_what_the_first_release_documented_can_still_be_imported():
+    released = {
+        "core.errors": "UserError",
+        "tables.teds": "teds",
+        "tables.position": "position_accuracy pointer_accuracy",
+        "tables.gap": "gap_loss grid_positions",
+        "tables.markup": "from_html to_html",
+        "tables.otsl": "from_otsl to_otsl",
+        "tables.pubtabnet": "read_json_lines",
+        "tables.pubtables": "read_pubtables",
+        "tables.recognition": "recognise",
+        "tables.typesetting": "generated_table",
+        "pages.routing": "route",
+        "pages.archive": "classify",
+        "pages.teaching": "train",
+        "pages.labelling": "label_pages",
+        "pages.active": "Learner active_learning",
+        "pages.masking": "separator_mask",
+        "pages.reflections": "LABELS flip_image flip_shape label_of with_reflections",
+        "pages.synthetic": "collection",
+        "pages.training": "Recipe fine_tune",
+    }
+    for module, names in released.items():
+        assert set(names.split()) <= set(import_module(f"layoutrepro.{module}").__all__)
 
 
 def test_help_scoring_and_routing_do_not_import_torch():
     modules = ", ".join(
-        f"layoutrepro.{m}" for m in ("core.cli", "tables.scoring", "pages.archive", "pages.routing")
+        f"layoutrepro.{m}" for m in ("cli", "tables.scoring", "pages.archive", "pages.routing")
     )
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert run("python", "-c", code).returncode == 0

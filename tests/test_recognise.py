@@ -1,20 +1,24 @@
 "Reading annotated tables as they really come, and recognising them."
 
 import json
-import lzma
 import tarfile
 import tracemalloc
 from collections import Counter
+from itertools import islice
+from pathlib import Path
 from random import Random
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from conftest import run, write_pubtables
 
 from layoutrepro.core.errors import UserError
-from layoutrepro.tables.data.sample import Box, Sample, make_sample, regrouped
+from layoutrepro.tables.data.sample import Box, Sample, make_sample
+from layoutrepro.tables.grid import cell_positions
 from layoutrepro.tables.markup import from_html, to_html
-from layoutrepro.tables.pubtables import read_pubtables
+from layoutrepro.tables.pointer.dataset import real_corpora
+from layoutrepro.tables.pubtables import content_of, members, read_pubtables
 from layoutrepro.tables.pubtabnet import read_json_lines
 from layoutrepro.tables.recognition import recognise, recognise_file
 from layoutrepro.tables.teds import teds
@@ -83,17 +87,42 @@ def test_pubtables_as_a_folder_and_as_an_archive(tmp_path):
         assert tables[0].table == from_html(expected)
 
 
-def test_the_pubtables_reader_agrees_with_an_independent_one(real_data, tmp_path):
-    if not (theirs := real_data.parent / "cases" / "pubtables-val.jsonl.xz").exists():
-        pytest.skip("there is no independent conversion beside the data folder")
-    (tmp_path / "val.jsonl").write_bytes(lzma.decompress(theirs.read_bytes()))
-    expected = {table.name: table for table in read_json_lines(tmp_path / "val.jsonl")}
-    read = read_pubtables([real_data / "tables" / "pubtables-annotations.tar.xz"])
-    ours = {t.name: regrouped(t, "cell") for t in read if isinstance(t, Sample) and t.split == "val"}
-    assert {name: t.table for name, t in ours.items()} == {name: t.table for name, t in expected.items()}
-    for name, table in expected.items():
-        boxes = [t.bounds[t.cell_of.argsort()] for t in (table, ours[name])]
-        assert np.abs(boxes[0] - boxes[1]).max() <= 0.06
+def test_each_real_word_is_in_the_cell_whose_rows_and_columns_hold_it(real_data):
+    sources = real_corpora(real_data)["pubtables"].sources
+    annotations = {Path(name).stem: xml for source in sources for name, xml in members(source, ".xml")}
+    samples = [sample for sample in islice(read_pubtables(sources), 300) if isinstance(sample, Sample)]
+    assert len(samples) > 250
+    for sample in samples:
+        objects = ElementTree.fromstring(content_of(annotations[Path(sample.name).stem])).findall("object")
+        rows, columns = (
+            sorted(
+                [float(o.findtext(f"bndbox/{axis}{end}")) for end in ("min", "max")]
+                for o in objects
+                if o.findtext("name") == name
+            )
+            for name, axis in (("table row", "y"), ("table column", "x"))
+        )
+        positions, cells = cell_positions(sample.table), sample.table.cells
+        for (left, top, right, bottom), number in zip(sample.bounds, sample.cell_of):
+            (row, column), cell = positions[number], cells[number]
+            assert rows[row][0] <= (top + bottom) / 2 <= rows[row + cell.rowspan - 1][1]
+            assert columns[column][0] <= (left + right) / 2 <= columns[column + cell.colspan - 1][1]
+
+
+def test_an_archives_images_are_not_held_in_memory(tmp_path, empty_cache):
+    write_pubtables(folder := tmp_path / "pubtables")
+    for n in range(40):
+        (folder / "images" / f"PMC{n}_table_0.jpg").write_bytes(bytes([n]) * 500_000)
+    with tarfile.open(tmp_path / "all.tar", "w") as archive:
+        archive.add(folder, ".")
+    tracemalloc.start()
+    firsts = {
+        table.name: (table.image[0], len(table.image))
+        for table in read_pubtables([tmp_path / "all.tar"], images=True)
+    }
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert firsts == {f"PMC{n}_table_0.jpg": (n, 500_000) for n in range(4)} and peak < 5_000_000
 
 
 def test_the_real_samples_are_read(real_data):

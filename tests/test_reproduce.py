@@ -7,13 +7,13 @@ from collections import Counter
 
 import pandas as pd
 import pytest
-from conftest import run, write_pubtables
+from conftest import run, write_pubtables, write_toy_scans
 from PIL import Image
 
 from layoutrepro.core.io import HOME
-from layoutrepro.pages.reflections import label_of
 from layoutrepro.pages.synthetic import collection
 from layoutrepro.repro.ledger import read_claims
+from layoutrepro.repro.results import read_rows
 from layoutrepro.repro.runner import NOTEBOOKS, PAPER_NOTEBOOKS
 
 
@@ -26,14 +26,7 @@ def committed():
 def data(tmp_path_factory):
     "A data folder, with generated material in the place of real."
     folder = tmp_path_factory.mktemp("data")
-    (folder / "pages").mkdir()
-    lines = ["file,label,kind,book"]
-    for n, page in enumerate(collection("varied", 6, purpose="example")):
-        Image.fromarray(page.image).save(folder / "pages" / f"{n}.jpg")
-        lines.append(
-            f"{n}.jpg,{'none' if n == 1 else label_of(page.shape)},{'' if n else 'manuscript'},{page.book}"
-        )
-    (folder / "pages" / "labels.csv").write_text("\n".join(lines))
+    write_toy_scans(folder / "pages")
     (predictions := folder / "tables" / "predictions").mkdir(parents=True)
     for name, cells in {"sample_gt": ["1.25", "1.26"], "sample_pred": ["1.26", "1.25"]}.items():
         tables = {"a": f"<table><tr><td>{cells[0]}<td>{cells[1]}<td>x", "b": "<table><tr><td>y"}
@@ -66,7 +59,7 @@ def test_every_notebook_draws_and_every_row_says_where_it_came_from(smoke):
         )
     endings = Counter(file.suffix for file in (smoke / "figures").iterdir())
     assert endings[".png"] == endings[".pdf"] and endings[".csv"] == endings[".md"] == endings[".tex"] > 20
-    rows = pd.concat(map(pd.read_csv, (smoke / "results").iterdir()))
+    rows = pd.concat(map(read_rows, (smoke / "results").iterdir()))
     assert set(rows.profile) == {"smoke"} and rows[["dataset", "seed", "commit"]].notna().all(axis=None)
     assert rows.recipe.dropna().str.startswith("untrained").all()
 
@@ -79,7 +72,7 @@ def test_the_ledger_has_every_claim_and_no_verdict(smoke):
 
 def test_the_data_folder_is_used(smoke):
     blind = pd.read_csv(smoke / "results" / "layout_blind.real-clean-model.csv")
-    assert dict(zip(blind.kind, blind.pages)) == {"manuscript": 1, "original": 5}
+    assert blind.kind.value_counts().to_dict() == {"manuscript": 1, "original": 5}
     ledger = pd.read_csv(smoke / "ledger.csv", index_col=["claim", "dataset"])
     assert (
         ledger.ours["dataset-pages", "real-clc"] == 10
@@ -115,6 +108,7 @@ def test_a_mistyped_parameter_fails_plain_papermill(tmp_path):
         (["reproduce", "--profile", "qiuck"], "Did you mean 'quick'"),
         (["reproduce", "--profil", "quick"], "--profile"),
         (["reproduce", "--only", "layout_abaltion"], "Did you mean 'layout_ablation'"),
+        (["reproduce", "--seeds", "0"], "--seeds"),
         (["reproduce", "--data", "nowhere"], "no data folder"),
         (["reproduce", "--data", "."], "no folder called pages"),
         (["reproduce", "--out", HOME], "make publish"),

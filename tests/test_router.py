@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from layoutrepro.core.errors import UserError
-from layoutrepro.core.io import SHIPPED
+from layoutrepro.core.io import RECOGNISER, SHIPPED, model_settings
 from layoutrepro.pages.archive import classify
 from layoutrepro.pages.data.labels import held_out, read_labelled_pages, read_real_pages
 from layoutrepro.pages.generator.scanning import archive_pages
@@ -17,6 +17,7 @@ from layoutrepro.pages.reflections import FLIPS, class_of, flip_image, flip_shap
 from layoutrepro.pages.routing import load_page_model, route
 from layoutrepro.pages.teaching import train
 from layoutrepro.pages.training import TOY
+from layoutrepro.tables.recogniser.model import load_recogniser, save_recogniser
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +30,14 @@ def test_the_shipped_weights_are_small():
 
 
 def test_the_router_is_right_on_new_generated_pages(pages):
-    assert np.mean([route(page.thumbnail).label == class_of(page.shape) for page in pages]) > 0.9
+    assert np.mean([route(page.image).label == class_of(page.shape) for page in pages]) > 0.9
 
 
 def test_flipping_a_page_flips_its_shape(pages):
-    mirrored = [np.hstack([p.thumbnail[:, :112], p.thumbnail[:, 111::-1]]) for p in pages[:10]]
+    mirrored = [np.hstack([p.image[:, :112], p.image[:, 111::-1]]) for p in pages[:10]]
     noise = np.random.default_rng(0).integers(256, size=(3, 224, 224), dtype=np.uint8)
     for small in (
-        *(page.thumbnail for page in pages[:20]),
+        *(page.image for page in pages[:20]),
         *mirrored,
         *noise,
         np.zeros((224, 224), np.uint8),
@@ -60,7 +61,7 @@ def labelled(tmp_path, pages):
     for n, page in enumerate(pages[:16]):
         file = tmp_path / "labelled" / ("Negative", "print")[n % 2] / f"book {n // 4}" / f"{n}.png"
         file.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(page.thumbnail if n % 2 else page.thumbnail // 16 * 16 ^ 255).save(file)
+        Image.fromarray(page.image if n % 2 else page.image // 16 * 16 ^ 255).save(file)
     return tmp_path / "labelled"
 
 
@@ -95,7 +96,7 @@ def test_a_sheet_gives_what_the_folders_do(labelled, tmp_path):
     ],
 )
 def test_a_slip_in_a_sheet_is_refused(tmp_path, pages, row, message):
-    first, *others = (Image.fromarray(page.thumbnail) for page in pages[:5])
+    first, *others = (Image.fromarray(page.image) for page in pages[:5])
     first.save(tmp_path / "a.pdf", append_images=others)
     (sheet := tmp_path / "labels.csv").write_text(
         "file,label,page\n" + "".join(f"a.pdf,C,{n}\n" for n in (2, 3, 4, 5)) + row
@@ -133,3 +134,12 @@ def test_a_wrong_model_file_is_refused(tmp_path, header, message):
     save_file({"head": np.zeros(1)}, tmp_path / "model", metadata)
     with pytest.raises(UserError, match=message):
         load_page_model(tmp_path / "model")
+
+
+def test_the_shipped_recogniser_is_saved_as_it_was_read(tmp_path):
+    save_recogniser(
+        load_recogniser(),
+        file := tmp_path / "again",
+        model_settings(RECOGNISER, ["table recogniser"])["trained_on"],
+    )
+    assert file.read_bytes() == RECOGNISER.read_bytes()

@@ -1,10 +1,14 @@
 import csv
 import json
+import os
+import shutil
+from unittest.mock import Mock
 
 import pytest
 from conftest import run
 
 from layoutrepro.core.errors import UserError
+from layoutrepro.core.io import PACKAGE
 from layoutrepro.tables import scoring
 from layoutrepro.tables.scoring import score_files, score_tables, summary
 
@@ -80,7 +84,7 @@ def test_bad_json_writes_nothing(tmp_path, text, message):
 
 def test_only_an_earlier_output_is_replaced(tmp_path):
     tables = saved(tmp_path / "tables.json", {"a": TRUE})
-    with pytest.raises(UserError, match="not a file of scores"):
+    with pytest.raises(UserError, match="not as this command writes it"):
         score_files(tables, tables, tables)
     assert json.loads(tables.read_text(encoding="utf-8")) == {"a": TRUE}
     assert score_files(tables, tables, tmp_path / "out.csv") == score_files(
@@ -103,3 +107,25 @@ def test_workers_give_the_same_rows(monkeypatch):
     alone = score_tables(pred, true)
     monkeypatch.setattr(scoring, "WORTH_WORKERS", 0)
     assert score_tables(pred, true) == alone
+
+
+def test_scoring_works_when_numba_has_nowhere_to_write(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "layoutrepro", ignore=shutil.ignore_patterns("__pycache__"))
+    for blocked in (tmp_path / "layoutrepro" / "tables" / "__pycache__", tmp_path / "home"):
+        blocked.touch()  # a file in a folder's place stops even root
+    env = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LAYOUTREPRO_CACHE"], str(tmp_path / "home"))
+    files = saved(tmp_path / "pred.json", {"a": SWAPPED}), saved(tmp_path / "true.json", {"a": TRUE})
+    done = run(
+        "python", "-c", "from layoutrepro.cli import main; main()", "score", *files, cwd=tmp_path, env=env
+    )
+    assert done.returncode == 0 and "TEDS    0.8750" in done.stdout, done.stderr
+
+
+def test_a_full_disk_leaves_the_earlier_scores(tmp_path, monkeypatch):
+    tables = saved(tmp_path / "tables.json", {"a": TRUE})
+    score_files(tables, tables, out := tmp_path / "out.csv")
+    before = out.read_bytes()
+    monkeypatch.setattr(csv, "writer", Mock(side_effect=OSError("No space left on device")))
+    with pytest.raises(OSError):
+        score_files(tables, tables, out)
+    assert out.read_bytes() == before and len(list(tmp_path.iterdir())) == 2

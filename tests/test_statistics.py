@@ -1,9 +1,11 @@
+from itertools import product
+
+import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
 from layoutrepro.core.stats import estimate, estimate_difference, estimate_share
-from layoutrepro.repro.study import store_results, stored_results
 
 
 def one_book(right, pages):
@@ -32,9 +34,20 @@ def test_unpaired_counts_are_refused():
         estimate_difference(one_book([1, 2], 3), one_book([1], 3))
 
 
-@pytest.mark.parametrize("text", ["1", "007", "NA", "1e5"])
-def test_stored_text_stays_text(tmp_path, text):
-    store_results(
-        tmp_path, "r", pd.DataFrame({"dataset": ["d"], "books": text, "commit": text, "truth": text})
+def test_no_interval_is_narrower_than_that_of_its_seeds():
+    rng = np.random.default_rng(0)
+    for seeds, books in product((2, 3, 5), (2, 8, 40)):
+        right = rng.binomial(20, rng.uniform(0.3, 0.7, (seeds, 1)), (seeds, books))
+        counts = pd.DataFrame(
+            {"right": right.ravel(), "pages": 20}, pd.MultiIndex.from_product([range(seeds), range(books)])
+        )
+        low, high = stats.ttest_1samp(right.mean(axis=1) / 20, 0).confidence_interval()
+        assert estimate(counts).low <= low < high <= estimate(counts).high
+
+
+def test_with_one_seed_and_equal_books_the_interval_is_students_over_books():
+    right = [9, 4, 7, 7, 5]
+    counts = pd.DataFrame({"right": right, "pages": 10}, pd.MultiIndex.from_product([[0], range(5)]))
+    assert estimate(counts)[1:3] == pytest.approx(
+        stats.ttest_1samp(np.divide(right, 10), 0).confidence_interval()
     )
-    assert stored_results(tmp_path, "r").iloc[0].tolist() == ["d", text, text, text]

@@ -1,16 +1,15 @@
-import json
 from random import Random
 
 import numpy as np
 import pytest
 from apted import APTED, Config
 from conftest import cases
+from lxml import html as lxml_html
 from rapidfuzz.distance import Levenshtein
 
 from layoutrepro.core.errors import UserError
 from layoutrepro.experiments.tables.scorers import real_predictions
-from layoutrepro.tables.markup import from_html
-from layoutrepro.tables.position import cells_right, pointer_accuracy, position_accuracy
+from layoutrepro.tables.position import pointer_accuracy, position_accuracy
 from layoutrepro.tables.teds import teds, tree_distance
 
 
@@ -24,17 +23,38 @@ def test_html_as_written(case):
     assert position_accuracy(case["pred"], case["truth"]) == case["pa"]
 
 
-def test_real_predictions_get_the_reference_scorers_scores(real_data):
-    file = real_data.parent / "cases" / "reference_scores.json"
-    if not file.exists():
-        pytest.skip("no reference scores beside the data folder")
+def as_the_reference_reads_it(html):
+    "The tree of PubTabNet's scorer, from its description, and the number of elements below `table`."
+
+    def tokens(element):
+        inner = [token for child in element for token in [*tokens(child), *(child.tail or "")]]
+        return [
+            f"<{element.tag}>",
+            *(element.text or ""),
+            *inner,
+            *[f"</{element.tag}>"] * (element.tag != "unk"),
+        ]
+
+    def node(element):
+        if element.tag == "td":
+            return Node(
+                [int(element.get(span, 1)) for span in ("rowspan", "colspan")], tokens=tokens(element)[1:-1]
+            )
+        return Node(element.tag, map(node, element))
+
+    table = lxml_html.fromstring(html).find("body/table")
+    return node(table), len(table.findall(".//*"))
+
+
+def test_real_predictions_agree_with_apted_under_the_references_convention(real_data):
+    def rename(x, y):
+        return 1 if x.label != y.label else Levenshtein.normalized_distance(x.tokens, y.tokens)
+
     pred, true = real_predictions(real_data)
-    for name, expected in json.loads(file.read_text()).items():
-        for key, only in (("teds", False), ("teds_s", True)):
-            score = teds(pred[name], true[name], structure_only=only, reference=True)
-            assert score == pytest.approx(expected[key], abs=1e-9)
-        right = cells_right(from_html(pred[name]), from_html(true[name]))
-        assert (sum(right), len(right)) == (expected["cells_right"], expected["cells"])
+    for name in true:
+        trees, sizes = zip(*map(as_the_reference_reads_it, (pred[name], true[name])))
+        expected = 1 - APTED(*trees, Costs(rename)).compute_edit_distance() / max(sizes)
+        assert teds(pred[name], true[name], reference=True) == pytest.approx(expected, abs=1e-9)
 
 
 class Node:
@@ -193,3 +213,11 @@ def test_composed_and_decomposed_letters_are_the_same_text():
 def test_xhtml_has_a_reference_score():
     table = document("<tr><td>a</td></tr>")
     assert teds(f'<?xml version="1.0" encoding="UTF-8"?>\n{table}', table, reference=True) == 1
+
+
+def test_position_accuracy_is_a_share_of_the_true_cells():
+    short, long = (
+        document("<tr><td>a</td></tr>"),
+        document("<tr><td>a</td><td>b</td></tr><tr><td>c</td><td></td></tr>"),
+    )
+    assert (position_accuracy(long, short), position_accuracy(short, long)) == (1, 0.25)

@@ -10,7 +10,7 @@ from layoutrepro.core.device import Hardware
 from layoutrepro.core.errors import UserError
 from layoutrepro.pages import training
 from layoutrepro.pages.backbones import DepthwiseConv, freeze, learning, load_backbone, split_frozen
-from layoutrepro.pages.training import Recipe, fine_tune, new_classifier
+from layoutrepro.pages.training import TOY, Recipe, fine_tune, new_classifier
 
 TINY = Recipe("test_convnext", pretrained=False, side=64, frozen_layers=2, batch=4, head_steps=3, steps=3)
 VIEWS, TARGETS = np.random.default_rng(0).random((8, 40, 40)) > 0.5, np.arange(8) % 3
@@ -89,3 +89,17 @@ def test_without_the_hub_there_is_an_error_and_no_untrained_model(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     done = run("python", "-c", code, env=os.environ | offline)
     assert "UserError: Cannot get the pretrained weights" in done.stderr.splitlines()[-1]
+
+
+def test_training_learns_an_easy_task():
+    targets = np.arange(48) % 3
+    views = np.random.default_rng(0).random((48, 32, 32)) / 4 + targets[:, None, None] / 3
+    recipe = replace(TOY, head_steps=40, steps=40)
+    found = fine_tune(views[:36], targets[:36], 3, recipe, hardware=Hardware()).probabilities(views[36:])
+    assert found.argmax(axis=1).tolist() == targets[36:].tolist()
+
+
+def test_a_rare_class_weighs_as_much_as_a_common_one():
+    head, inputs, targets = torch.nn.Linear(1, 2), torch.zeros(10, 1), torch.tensor([0] * 9 + [1])
+    training.train_stage(head, inputs, targets, torch.arange(10).repeat(200, 1), 0.1, Hardware())
+    assert head.bias.softmax(dim=0).tolist() == pytest.approx([0.5, 0.5], abs=0.02)

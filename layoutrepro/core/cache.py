@@ -4,7 +4,7 @@
 __all__ = ['Arrays', 'Function', 'NUMERICAL_LIBRARIES', 'task', 'for_json', 'library_versions', 'cache_folder', 'cache_file',
            'writing_to_cache', 'scratch_file', 'store_entry', 'load_entry', 'cached', 'compiled']
 
-# %% ../../nbs/lib/core/cache.ipynb #94c0360f
+# %% ../../nbs/lib/core/cache.ipynb #dd3c6c12
 import hashlib
 import json
 import os
@@ -15,7 +15,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,12 +119,12 @@ def cached(function: Callable[..., Arrays], *arguments: Any) -> Arrays:
         store_entry(file, arrays := function(*arguments))
     return arrays
 
-# %% ../../nbs/lib/core/cache.ipynb #81a132f3
+# %% ../../nbs/lib/core/cache.ipynb #704fc922
 def compiled(function: Function) -> Function:
     "`function`, compiled by Numba on its first use."
     from numba import njit
 
     try:
-        return njit(cache=True, fastmath=True)(function)
+        return cast(Function, njit(cache=True, fastmath=True)(function))
     except RuntimeError:  # Numba has nowhere to keep its cache
-        return njit(fastmath=True)(function)
+        return cast(Function, njit(fastmath=True)(function))

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['JOB_FILES', 'JOB_BYTES', 'CLUSTER_JOBS', 'WORKER_MEMORY', 'planned_jobs', 'check_outputs', 'classify']
 
-# %% ../../nbs/lib/pages/archive.ipynb #96c19058
+# %% ../../nbs/lib/pages/archive.ipynb #0706a515
 import os
 import sys
 from collections import Counter
@@ -16,20 +16,27 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..core.errors import UserError
-from ..core.io import SHIPPED, check_ours, model_digest
+from ..core.io import PAGE_MODELS, ROUTER, check_ours, model_digest
 from ..core.parallel import chunks, cluster_workers, local_workers, worker_count
-from .batch.report import BOOKS_HEADER, Summary, tally, write_books
+from layoutrepro.pages.batch.report import (
+    BOOKS_HEADER,
+    SHEET_OPENING,
+    Summary,
+    summarise,
+    write_books,
+    write_sheet,
+)
 from .batch.resume import ResumeState, open_resume_state, written_rows
 from .batch.workers import PAGES_A_TASK, Job, routed, rows_of
-from .data.discovery import named_scans, passing_note
+from .data.discovery import named_scans, passed_over_note
 
-# %% ../../nbs/lib/pages/archive.ipynb #f9e3583d
+# %% ../../nbs/lib/pages/archive.ipynb #182b6abc
 JOB_FILES, JOB_BYTES = 32, 12_000_000
 
 
-def planned_jobs(scans: Iterable[str], register: ResumeState) -> Iterator[Job]:
+def planned_jobs(scans: Iterable[str], state: ResumeState) -> Iterator[Job]:
     job, weight = [], 0
-    for task, size in filter(None, map(register.to_do, scans)):
+    for task, size in filter(None, map(state.to_do, scans)):
         if task.pages:  # a book that an earlier run began
             yield from ([task._replace(pages=tuple(some))] for some in chunks(task.pages, PAGES_A_TASK))
             continue
@@ -39,16 +46,16 @@ def planned_jobs(scans: Iterable[str], register: ResumeState) -> Iterator[Job]:
             job, weight = [], 0
     yield from [job] * bool(job)
 
-# %% ../../nbs/lib/pages/archive.ipynb #f315c692
+# %% ../../nbs/lib/pages/archive.ipynb #1996249f
 def check_outputs(out: Path, report: Path | None, books: Path | None) -> None:
     outputs = [file.resolve() for file in (out, report, books) if file]
     if len(set(outputs)) < len(outputs):
         raise UserError("--out, --report and --books each need a file of their own.")
-    for file, opening in ((report, contact_sheet.OPENING), (books, BOOKS_HEADER)):
+    for file, opening in ((report, SHEET_OPENING), (books, BOOKS_HEADER)):
         if file:
             check_ours(file, opening)
 
-# %% ../../nbs/lib/pages/archive.ipynb #7ebd29d5
+# %% ../../nbs/lib/pages/archive.ipynb #7044c7ba
 CLUSTER_JOBS = 1000  # handed out at a time
 WORKER_MEMORY = 2**30
 
@@ -69,18 +76,20 @@ def classify(
     )
     check_outputs(out, report, books)
     digest, scans = (
-        model_digest(model or SHIPPED / ROUTER_FILE, MODEL_KINDS),
+        model_digest(model or ROUTER, PAGE_MODELS),
         named_scans(names, passed_over := Counter[str]()),
     )
     if not (first := list(islice(scans, 1))):
-        raise UserError(f"There are no scans in {', '.join(names[:3])}. {passing_note(passed_over)}".strip())
-    with open_resume_state(out, digest) as register:
-        jobs = planned_jobs(chain(first, scans), register)
+        raise UserError(
+            f"There are no scans in {', '.join(names[:3])}. {passed_over_note(passed_over)}".strip()
+        )
+    with open_resume_state(out, digest) as state:
+        jobs = planned_jobs(chain(first, scans), state)
         cores = worker_count(CLUSTER_JOBS, WORKER_MEMORY)
         pool = cluster_workers(scheduler) if scheduler else local_workers(cores, WORKER_MEMORY)
         bar = tqdm(
             unit=" pages",
-            initial=register.kept,
+            initial=state.kept,
             delay=1,
             leave=False,
             mininterval=0.2 if sys.stderr.isatty() else 30,
@@ -88,18 +97,18 @@ def classify(
         with pool as executor, bar:
             ahead = CLUSTER_JOBS if scheduler else 4 * cores
             for rows in rows_of(executor, partial(routed, model, digest), jobs, ahead):
-                register.add(rows)
+                state.add(rows)
                 bar.update(len(rows))
-            found = tally(written_rows(out), by_book=bool(books))
+            found = summarise(written_rows(out), by_book=bool(books))
             if report:
-                contact_sheet.write_sheet(found, report, register.path_of, executor)
+                write_sheet(found, report, state.path_of, executor)
     if books:
         write_books(found, books)
-    aside = (
-        f"Moved {register.set_aside:,} rows to {register.earlier}: their file or model changed, or is gone."
-    )
-    notes = {f"Kept {register.kept:,} rows from an earlier run.": register.kept, aside: register.set_aside}
+    aside = f"Moved {state.set_aside:,} rows to {state.earlier}: their file or model changed, or is gone."
+    notes = {f"Kept {state.kept:,} rows from an earlier run.": state.kept, aside: state.set_aside}
     said = [
-        note for note, count in (notes | {passing_note(passed_over): passed_over.total()}).items() if count
+        note
+        for note, count in (notes | {passed_over_note(passed_over): passed_over.total()}).items()
+        if count
     ]
-    return replace(found, kept=register.kept, notes=said)
+    return replace(found, kept=state.kept, notes=said)

@@ -27,7 +27,7 @@ from .masking import separator_mask
 from .reflections import ALL_LABELS, PICTURES, SHAPES
 from .training import Recipe
 
-# %% ../../nbs/lib/pages/labelling.ipynb #03668cf0
+# %% ../../nbs/lib/pages/labelling.ipynb #d25a3103
 BRIEF = Recipe(side=64, frozen_layers=7, head_steps=100, steps=20)
 
 
@@ -86,7 +86,7 @@ class LabellingSession:
         self.learner.teach(self.queue.pop(0), shape)
 
     def undo(self) -> None:
-        "Take back the last label, even one from an earlier sitting, and show its page again."
+        "Take back the last label, even one from an earlier session, and show its page again."
         page = next(reversed(self.learner.known))
         remove_label(self.labels, self.files[page])
         del self.learner.known[page]

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PAPER_NOTEBOOKS', 'NOTEBOOKS', 'ThisPython', 'shared_kernel', 'execute', 'reproduce']
 
-# %% ../../nbs/lib/repro/runner.ipynb #f1628a28
+# %% ../../nbs/lib/repro/runner.ipynb #2a22e7e2
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,14 +19,15 @@ from nbclient.exceptions import DeadKernelError
 
 from ..core.errors import UserError, check_choice
 from ..core.io import HOME
-from .profiles import data_folder, output_folder
+from .profiles import Experiment, data_folder, output_folder
 
-# %% ../../nbs/lib/repro/runner.ipynb #952af33a
+# %% ../../nbs/lib/repro/runner.ipynb #c7710794
 PAPER_NOTEBOOKS = (
     "layout_masking",
     "teds_vs_pa",
     "gap_weights",
     "layout_dataset",
+    "layout_search",
     "layout_ablation",
     "layout_confusion",
     "layout_blind",
@@ -39,6 +40,7 @@ PAPER_NOTEBOOKS = (
     "layout_chance",
     "router_scores",
     "router_ablation",
+    "gap_pointer",
     "gap_scores",
     "gap_errors",
     "gap_gradient",
@@ -104,7 +106,7 @@ def execute(
             kernel.last_client.stop_channels()
     return executed
 
-# %% ../../nbs/lib/repro/runner.ipynb #abe85e4b
+# %% ../../nbs/lib/repro/runner.ipynb #5b0e252f
 def reproduce(
     profile: str = "quick",
     only: Sequence[str] = (),
@@ -112,9 +114,10 @@ def reproduce(
     out: Path | None = None,
     replot: bool = False,
     scheduler: str | None = None,
+    seeds: int | None = None,
 ) -> Path:
     "Regenerate all the results, or `only` some, and return the folder that holds them."
-    folder, real = output_folder(out, get_profile(profile).name), data_folder(data)
+    folder, real = output_folder(out, Experiment(profile, seed_count=seeds).profile), data_folder(data)
     names = [check_choice("result", name, NOTEBOOKS) for name in only] or PAPER_NOTEBOOKS
     parameters: dict[str, Any] = {
         "profile": profile,
@@ -122,7 +125,7 @@ def reproduce(
         "out": str(folder),
         "scheduler": scheduler,
     }
-    parameters |= {"fresh": bool(only), "replot": replot}
+    parameters |= {"seeds": seeds, "fresh": bool(only), "replot": replot}
     with shared_kernel() as kernel:
         for number, name in enumerate(names, 1):
             print(f"[{number}/{len(names)}] {name}", flush=True)

@@ -103,7 +103,7 @@ def check_arguments(scores: Tensor, target: Tensor, positions: Tensor, can_look:
     ):
         raise UserError("A target points at a padded candidate.")
 
-# %% ../../nbs/05_gap_loss.ipynb #4acd190e
+# %% ../../nbs/05_gap_loss.ipynb #c6cbf79f
 def gap_loss(
     scores: Tensor,
     target: Tensor,
@@ -126,7 +126,7 @@ def gap_loss(
         raise UserError(f"alpha and floor must be positive; got {alpha} and {floor}.")
     alpha, floor = {"cross_entropy": (1, 1), "gap_as_printed": (2 * alpha, floor)}.get(form, (alpha, floor))
     batch = scores, target.long(), positions
-    pieces = min(len(scores), scores.numel() // 2**19) if on_cpu else 1
+    pieces = min(len(scores), scores.numel() // 2**20) if on_cpu else 1
     if pieces > 1:
         losses = torch.cat(
             [query_losses(s, t, p, form, alpha, floor) for s, t, p in zip(*(x.chunk(pieces) for x in batch))]

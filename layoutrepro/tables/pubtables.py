@@ -141,9 +141,9 @@ def split_of(where: str) -> str:
 def content_of(member: Path | bytes) -> bytes:
     return member.read_bytes() if isinstance(member, Path) else member
 
-# %% ../../nbs/lib/tables/pubtables.ipynb #9eb523c6
+# %% ../../nbs/lib/tables/pubtables.ipynb #3111fb3d
 class ImageStore:
-    "Images by their table's name. Those from an archive wait in a temporary file, since they may be gigabytes."
+    "Images by their table's name. Those from an archive may be gigabytes, and wait in a temporary file."
 
     def __init__(self, images: Iterable[tuple[str, Path | bytes]]) -> None:
         self.places: dict[str, Path | tuple[int, int]] = {}

@@ -3,9 +3,9 @@
 # %% auto #0
 __all__ = ['Entry', 'WORTH_WORKERS', 'unique_names', 'json_entry', 'read_json', 'read_html_file', 'read_annotations',
            'read_tables', 'bare_name', 'pair_names', 'Score', 'parsed', 'score_table', 'score_tables', 'summary',
-           'check_replaceable', 'as_text', 'score_files']
+           'score_files']
 
-# %% ../../nbs/lib/tables/scoring.ipynb #6e8b8832
+# %% ../../nbs/lib/tables/scoring.ipynb #3e4b98a7
 import csv
 import json
 import re
@@ -21,6 +21,7 @@ from selectolax.lexbor import LexborHTMLParser
 from tqdm import tqdm
 
 from ..core.errors import UserError
+from ..core.io import atomic_write, check_ours, spreadsheet_escape
 from ..core.parallel import local_workers
 from .data.sample import Skipped
 from .grid import Table
@@ -197,34 +198,19 @@ def summary(scores: list[Score], without_truth: list[str]) -> str:
     lines += [f"{what}: {len(names):,} (first: {names[0]!r})" for what, names in troubles.items() if names]
     return "\n".join(lines)
 
-# %% ../../nbs/lib/tables/scoring.ipynb #d87c7fc7
-def check_replaceable(out: Path) -> None:
-    "Refuse to write over anything but an earlier output."
-    if out.is_dir():
-        raise UserError(f"{out} is a folder; give --out a file name.")
-    if out.is_file():
-        with out.open(encoding="utf-8-sig", errors="replace") as existing:
-            if existing.readline(200) not in ("", ",".join(Score._fields) + "\n"):
-                raise UserError(f"{out} exists and is not a file of scores; choose another --out.")
-
-
-def as_text(name: str) -> str:
-    "`name` in a form that a spreadsheet will not evaluate."
-    return (
-        f"'{name}"
-        if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r"))
-        else name
-    )
-
-
+# %% ../../nbs/lib/tables/scoring.ipynb #52364dd3
 def score_files(pred: Path, true: Path, out: Path, reference: bool = False) -> tuple[list[Score], list[str]]:
     "Score a JSON file or folder of predictions against one of true tables, and write a CSV."
-    check_replaceable(out)
+    check_ours(out, *(",".join(Score._fields) + ending for ending in ("\r\n", "\n")))
     sides = [read_tables(path) for path in (pred, true)]
     if not sides[1]:
         raise UserError(f"There are no tables in {true}.")
     scores, without_truth = score_tables(sides[0], sides[1], reference)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with out.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        csv.writer(file).writerows([Score._fields, *(s._replace(name=as_text(s.name)) for s in scores)])
+    with (
+        atomic_write(out) as written,
+        written.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        csv.writer(file).writerows(
+            [Score._fields, *(s._replace(name=spreadsheet_escape(s.name, "'")) for s in scores)]
+        )
     return scores, without_truth

@@ -20,7 +20,7 @@ from .data.sample import Box, Sample, make_sample, regrouped
 from .data.synthetic import random_design
 from .grid import Table, cell_positions
 
-# %% ../../nbs/lib/tables/typesetting.ipynb #42bc2f62
+# %% ../../nbs/lib/tables/typesetting.ipynb #0e443193
 RULES = ("none", "journal", "rows", "grid", "stripes")
 
 
@@ -30,7 +30,7 @@ class Style:
 
     font: str
     size: int
-    measure: float  # at which a cell's text wraps
+    wrap_width: float  # at which a cell's text wraps
     padding: tuple[float, float]  # above and beside a cell's text
     heading_alignment: float
     data_alignment: float
@@ -43,7 +43,7 @@ def random_style(rng: Random) -> Style:
     return Style(
         font=rng.choice(["DejaVuSans.ttf", "DejaVuSerif.ttf", "STIXGeneral.ttf"]),
         size=size,
-        measure=size * rng.uniform(6, 16),
+        wrap_width=size * rng.uniform(6, 16),
         padding=(size * rng.uniform(0.05, 0.5), size * rng.uniform(0.3, 1.6)),
         heading_alignment=rng.choice([data, 0.5, 0.5]),
         data_alignment=data,
@@ -51,7 +51,7 @@ def random_style(rng: Random) -> Style:
         rules=rng.choice(RULES),
     )
 
-# %% ../../nbs/lib/tables/typesetting.ipynb #76de8448
+# %% ../../nbs/lib/tables/typesetting.ipynb #2aa3028e
 @cache
 def typeface(font: str, size: int) -> ImageFont.FreeTypeFont:
     file = Path(matplotlib.get_data_path()) / "fonts" / "ttf" / font
@@ -67,11 +67,11 @@ def width_of(text: str, style: Style) -> float:
     return sum(letter_width(letter, style.font, style.size) for letter in text)
 
 
-def wrapped(text: str, measure: float, style: Style) -> list[str]:
-    "`text` in lines that are no wider than `measure`, unless a single word is."
+def wrapped(text: str, wrap_width: float, style: Style) -> list[str]:
+    "`text` in lines that are no wider than `wrap_width`, unless a single word is."
     lines: list[str] = []
     for word in text.split():
-        if lines and width_of(f"{lines[-1]} {word}", style) <= measure:
+        if lines and width_of(f"{lines[-1]} {word}", style) <= wrap_width:
             lines[-1] += f" {word}"
         else:
             lines.append(word)
@@ -103,14 +103,14 @@ def cell_frames(table: Table, texts: list[list[str]], style: Style) -> NDArray:
         [xs[starts[:, 1]], ys[starts[:, 0]], xs[(starts + spans)[:, 1]], ys[(starts + spans)[:, 0]]], axis=1
     )
 
-# %% ../../nbs/lib/tables/typesetting.ipynb #4490f44d
+# %% ../../nbs/lib/tables/typesetting.ipynb #4b5dd41e
 def header_cells(table: Table) -> int:
     return sum(len(row) for tag, rows in table.sections if tag == "thead" for row in rows)
 
 
 def set_words(table: Table, style: Style) -> tuple[list[Box], NDArray]:
     "A box for each word, and each cell's frame."
-    texts = [wrapped(cell.text, style.measure * cell.colspan, style) for cell in table.cells]
+    texts = [wrapped(cell.text, style.wrap_width * cell.colspan, style) for cell in table.cells]
     frames, pitch, headings, words = (
         cell_frames(table, texts, style),
         LEADING * style.size,

@@ -110,7 +110,7 @@ def check_skeleton(answer: Answer) -> None:
     }
     compare(answer, combined(np.maximum), cases, mistakes)
 
-# %% ../../nbs/lib/workshop/checks.ipynb #f50f2e28
+# %% ../../nbs/lib/workshop/checks.ipynb #de1fed2d
 def check_chance(answer: Answer) -> None:
     cases = {"28 of 31, with accuracy 0.8": [28, 31, 0.8], "1 of 2, with accuracy 0.5": [1, 2, 0.5]}
     mistakes = {
@@ -122,19 +122,18 @@ def check_chance(answer: Answer) -> None:
 
 
 def check_most_wanted(answer: Answer) -> None:
-    def top(probabilities: NDArray) -> NDArray:
+    def highest(probabilities: NDArray) -> NDArray:
         return probabilities.max(axis=1)
 
     three = np.array([[0.98, 0.01, 0.01], [0.49, 0.49, 0.02], [0.5, 0.25, 0.25]])
     mistakes = {
         "that is the surest page. Entropy has a minus sign.": lambda p: entropy(p).argmin(),
-        "that has the lowest top probability, but entropy counts every class.": lambda p: top(p).argmin(),
+        "that has the lowest top probability, but entropy counts every class.": lambda p: highest(p).argmin(),
         "now give the number of the page with the most.": entropy,
     }
     compare(answer, lambda p: entropy(p).argmax(), {"three pages": [three], "two": [three[1::-1]]}, mistakes)
 
-# %% ../../nbs/lib/workshop/checks.ipynb #04bc900d
-Answer = Callable[..., Any]
+# %% ../../nbs/lib/workshop/checks.ipynb #09419169
 Texts = dict[tuple[int, int], str]
 
 # %% ../../nbs/lib/workshop/checks.ipynb #89f7f5ae

@@ -34,9 +34,9 @@ def unmapped_copies(pages: PageSet, seed: int) -> tuple[Grey, list[str]]:
     "The pages and their reflections, each under the shape of its original."
     return with_reflections(pages.thumbnails, pages.shapes)[0], pages.shapes * len(FLIPS)
 
-# %% ../../../nbs/lib/experiments/layout/controls.ipynb #4f1bfefd
+# %% ../../../nbs/lib/experiments/layout/controls.ipynb #8705f585
 def planted_pages(count: int, seed: int, purpose: str) -> Iterator[Page]:
-    "`count` pages for `train`, `linked` or `broken`. A book's name ends in the class that its type goes with."
+    "`count` pages for `train`, `linked` or `broken`. A book's name ends in the class of its type."
     rng, varied = np.random.default_rng([seed, *f"planted {purpose}".encode()]), SETTINGS["varied"]
     type_seeds = np.random.default_rng([seed, *b"planted type"]).integers(2**31, size=len(LABELS)).tolist()
     for number in range(count):

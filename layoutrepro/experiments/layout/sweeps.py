@@ -3,11 +3,11 @@
 # %% auto #0
 __all__ = ['ABLATION_ARMS', 'READINGS', 'PAPER_SIZE', 'ABLATION_RECIPES', 'PAGE_COUNTS', 'TESTS', 'COSTS', 'BACKBONES',
            'LEARNING_RATES', 'PIPELINES', 'BUDGETS', 'Arm', 'reduced', 'describe', 'Pages', 'Planned', 'run_rows',
-           'validation_rows', 'final_accuracy', 'Tuned', 'tune_ablation', 'ablation_settings', 'ablation_plan',
-           'ablation', 'real_pages_by_kind', 'ablation_search', 'masking_readings', 'full_pipeline', 'both_sizes',
-           'class_counts', 'compare_backbones', 'learning_curves', 'planted_shortcut', 'flip_controls']
+           'validation_rows', 'final_accuracy', 'Tuned', 'tune_ablation', 'ablation_settings', 'ablation_rows',
+           'ablation', 'real_pages_by_kind', 'ablation_search', 'masking_readings', 'full_pipeline', 'blind_test',
+           'both_sizes', 'class_counts', 'compare_backbones', 'learning_curves', 'planted_shortcut', 'flip_controls']
 
-# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #011b981e
+# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #17095368
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,7 +31,7 @@ from ...pages.reflections import LABELS, SHAPES, label_of, with_reflections
 from ...pages.synthetic import SETTINGS, Page, page_set
 from ...pages.training import REDUCED, TOY, Recipe
 from ...repro.profiles import Experiment
-from ...repro.search import Scores, best, search
+from ...repro.search import Scores, best, is_bracketed, search
 
 # %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #f6fae24d
 class Arm(NamedTuple):
@@ -204,38 +204,40 @@ def tune_ablation(pages: Pages, setting: str) -> Tuned:
     arms = ABLATION_ARMS | {"masking": reading._replace(augmentation="none"), "both": reading}
     return Tuned(arms, *searched(arms), readings[readings.step == recipe.steps])
 
-# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #f6ef1ef9
+# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #4c89d4ed
 def ablation_settings(experiment: Experiment) -> list[str]:
     return ["clean"] if experiment.profile == "full" else list(SETTINGS)
 
 
-def ablation_plan(pages: Pages) -> list[Planned]:
-    experiment, planned = pages.experiment, []
-    recipe = ABLATION_RECIPES[experiment.profile]
-    for setting in pages.settings(*ablation_settings(experiment)):
-        arms, rates = ABLATION_ARMS, dict.fromkeys(ABLATION_ARMS, recipe.rate)
-        if experiment.profile != "quick":
-            arms, searches, *_ = tune_ablation(pages, setting if setting in SETTINGS else "clean")
-            rates = {name: best(scores) for name, scores in searches.items()}
-        planned += [
-            pages.plan(setting, name, arm, replace(recipe, rate=rates[name]), seed)
-            for seed in experiment.seeds(5)
-            for name, arm in arms.items()
-        ]
-    return planned
+def ablation_rows(pages: Pages, setting: str) -> pd.DataFrame:
+    experiment, recipe = pages.experiment, ABLATION_RECIPES[pages.experiment.profile]
+    arms, searches = ABLATION_ARMS, {name: {recipe.rate: 0.0} for name in ABLATION_ARMS}
+    if experiment.profile != "quick":
+        arms, searches, *_ = tune_ablation(pages, setting if setting in SETTINGS else "clean")
+    planned = [
+        pages.plan(setting, name, arm, replace(recipe, rate=best(searches[name])), seed)
+        for seed in experiment.seeds(5)
+        for name, arm in arms.items()
+    ]
+    real = real_pages_by_kind(experiment.data if setting in SETTINGS else None)
+    for plan in planned:
+        plan.run.tests.update(real)
+    rows = run_rows(experiment, planned, "ablation")
+    is_real = rows.test_set.isin(real)
+    return rows.assign(
+        dataset=rows.dataset.mask(is_real, f"real-{setting}-model"),
+        kind=rows.test_set.where(is_real, "generated"),
+        test_set=rows.test_set.mask(is_real, "real"),
+        bracketed=rows.arm.map({name: is_bracketed(scores) for name, scores in searches.items()}),
+    )
 
 
 def ablation(experiment: Experiment) -> pd.DataFrame:
     "The paper's four arms, on both test sets and on any real scans."
-    planned = ablation_plan(Pages(experiment))
-    for kind, scans in real_pages_by_kind(experiment.data).items():
-        for plan in (plan for plan in planned if plan.dataset.startswith("generated")):
-            plan.run.tests[kind] = scans
-    rows = run_rows(experiment, planned, "ablation")
-    is_real = ~rows.test_set.isin(TESTS)
-    rows["dataset"] = rows.dataset.mask(is_real, rows.dataset.str.replace("generated", "real") + "-model")
-    return rows.assign(
-        kind=rows.test_set.where(is_real, "generated"), test_set=rows.test_set.mask(is_real, "real")
+    pages = Pages(experiment)
+    return pd.concat(
+        [ablation_rows(pages, setting) for setting in pages.settings(*ablation_settings(experiment))],
+        ignore_index=True,
     )
 
 
@@ -249,7 +251,7 @@ def real_pages_by_kind(data: Path | None) -> dict[str, PageSet]:
         for kind, part in kinds
     }
 
-# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #3f1201ef
+# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #d36a3bcd
 def ablation_search(experiment: Experiment) -> pd.DataFrame:
     "The validation curves of every arm and learning rate, and of the flips arm trained twice as long."
     pages, recipe, parts = Pages(experiment), ABLATION_RECIPES[experiment.profile], []
@@ -264,10 +266,14 @@ def masking_readings(experiment: Experiment) -> pd.DataFrame:
     return pd.concat(tune_ablation(pages, setting).reading_rows for setting in ablation_settings(experiment))
 
 
-def full_pipeline(experiment: Experiment, real: bool = False) -> pd.DataFrame:
-    "The ablation's last arm, on the large test set and, with `real`, on the real scans."
-    rows = ablation(experiment)
-    return rows[(rows.arm == "both") & rows.test_set.isin(["large test", *["real"] * real])]
+def full_pipeline(experiment: Experiment) -> pd.DataFrame:
+    "The ablation's last arm, on the large test set."
+    return ablation(experiment).query("arm == 'both' and test_set == 'large test'")
+
+
+def blind_test(experiment: Experiment) -> pd.DataFrame:
+    "The ablation's last arm, trained on generated pages, on unseen generated books and on the real scans."
+    return ablation(experiment).query("arm == 'both' and test_set != 'test' and dataset != 'real-clc'")
 
 
 def both_sizes(experiment: Experiment) -> pd.DataFrame:

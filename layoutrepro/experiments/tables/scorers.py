@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['scored', 'damaged_rows', 'real_predictions', 'metric_rows', 'disagreement', 'recogniser_test', 'recogniser_rows']
 
-# %% ../../../nbs/lib/experiments/tables/scorers.ipynb #e69ffb4f
+# %% ../../../nbs/lib/experiments/tables/scorers.ipynb #ce8d9fc5
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
@@ -14,7 +14,7 @@ import pandas as pd
 
 from ...core.cache import Arrays, task
 from ...core.errors import UserError
-from ...core.io import having, model_digest
+from ...core.io import RECOGNISER, having, model_digest
 from ...core.parallel import chunks, run_all
 from ...core.stats import Estimate, estimate_share
 from .runs import as_columns, table_scores
@@ -25,7 +25,7 @@ from ...tables.data.synthetic import DAMAGE, damaged, random_table
 from ...tables.grid import Table
 from ...tables.markup import to_html
 from ...tables.pointer.dataset import Corpus, read_corpus
-from ...tables.recogniser.model import RECOGNISER, by_clustering, load_recogniser
+from ...tables.recogniser.model import by_clustering, load_recogniser
 from ...tables.scoring import Entry, read_tables, score_tables
 
 # %% ../../../nbs/lib/experiments/tables/scorers.ipynb #ecfe1692
@@ -68,10 +68,10 @@ def disagreement(rows: pd.DataFrame) -> Estimate:
     )
     return estimate_share(counts.set_index(["seed", "article"])[["hit", "n"]], len(rows))
 
-# %% ../../../nbs/lib/experiments/tables/scorers.ipynb #62f1b5b2
+# %% ../../../nbs/lib/experiments/tables/scorers.ipynb #c73a036a
 @task("recogniser-test", version=1)
 def recogniser_test(corpus: Corpus, weights_digest: str) -> Arrays:
-    "Columns with a row for each table, kind of box and method. A table that is refused scores as an empty one."
+    "Columns with a row for each table, kind of box and method. A refused table scores as an empty one."
     read = read_corpus(replace(corpus, most=(0, corpus.most[1])), "word")
     tests, rows = (table for table in read if isinstance(table, Sample) and table.split == "val"), []
     for some in chunks(enumerate(islice(tests, corpus.most[1])), 256):

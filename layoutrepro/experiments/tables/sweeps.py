@@ -4,10 +4,10 @@
 __all__ = ['SMALL_SCALE', 'TOY_SCALE', 'PAPER_SCALE', 'SCALES', 'Plan', 'BASELINE', 'GAP', 'RELEASED', 'UNIFORM', 'POINTER_ARMS',
            'PAIR', 'VARIANTS', 'SHARE_THE_PAIRS', 'ON_REQUEST', 'Scale', 'describe_run', 'corpora', 'baselines',
            'fine_tuning', 'trained', 'about_run', 'tested', 'table_rows', 'pointer_runs', 'tune_pointer_losses',
-           'pointer_arms', 'pairs_plan', 'pairs', 'decoding_cost', 'variants_plan', 'features_plan', 'image_plan',
-           'planned_runs']
+           'pointer_arms', 'pairs_plan', 'pairs', 'gradients', 'decoding_cost', 'variants_plan', 'features_plan',
+           'image_plan', 'planned_runs']
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #e31acebc
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #114cc442
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -28,6 +28,7 @@ from .metrics import ERRORS
 from layoutrepro.experiments.tables.runs import (
     PointerRun,
     end_to_end_test,
+    gradient_test,
     pointer_test,
     trained_network,
     trained_weights,
@@ -39,7 +40,7 @@ from ...tables.pointer.decoding import decode
 from ...tables.pointer.model import FEATURE_LEVELS, PointerConfig, SwinConfig
 from ...tables.pointer.train import PAPER_SCHEDULE, PointerLoss
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #5938eee5
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #2fa78ffd
 @dataclass(frozen=True)
 class Scale:
     "A profile's sizes."
@@ -87,7 +88,8 @@ def describe_run(run: PointerRun) -> str:
         "untrained " * (run.schedule.steps < 10),
         f"a {config.side} px Swin" if config.image else "boxes only",
     )
-    return f"{state}{config.layers}-layer pointer network, {config.width} wide, {sees}, geometric features: {config.features}, {steps}"
+    size = f"{config.layers}-layer pointer network, {config.width} wide"
+    return f"{state}{size}, {sees}, geometric features: {config.features}, {steps}"
 
 # %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #4a4cad80
 Plan = list[tuple[str, PointerRun]]
@@ -120,7 +122,7 @@ def baselines(experiment: Experiment, corpus: Corpus, seeds: range, **changes: A
 def fine_tuning(experiment: Experiment, start: PointerRun, loss: PointerLoss) -> PointerRun:
     return replace(start, schedule=SCALES[experiment.profile].fine_tuning, loss=loss, start=start)
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #cc1431da
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #108a1ca9
 def trained(experiment: Experiment, plan: Plan) -> tuple[Plan, dict[Corpus, Arrays]]:
     "The plan with its data sets' digests filled in, once every network is trained; and those data sets."
     needed = list({run.corpus: None for _, last in plan for run in (last.start, last) if run})
@@ -166,8 +168,6 @@ def tested(
     found = run_all(
         test, [(run,) for _, run in plan], "testing", best_hardware().most_workers, experiment.scheduler
     )
-    for skipped in {reason for dataset in datasets.values() for reason in dataset["skipped"][:10]}:
-        print(f"Skipped {skipped}", file=sys.stderr)
     return pd.concat(
         table_rows(columns)
         .assign(**about_run(arm, run), features=run.config.features)
@@ -248,7 +248,7 @@ def pointer_arms(experiment: Experiment) -> pd.DataFrame:
     ]
     return tested(experiment, sorted(plan, key=lambda planned: planned[1].seed), pointer_test)
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #57d5ce9d
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #4758e0e8
 PAIR = {BASELINE: PointerLoss(), GAP: PointerLoss("gap")}
 
 
@@ -262,7 +262,15 @@ def pairs_plan(experiment: Experiment) -> Plan:
 
 
 def pairs(experiment: Experiment) -> pd.DataFrame:
+    "With and without GAP, end to end. The first few tables that could not be read are named."
+    for dataset in trained(experiment, pairs_plan(experiment))[1].values():
+        for reason in dataset["skipped"][:10]:
+            print(f"Skipped {reason}", file=sys.stderr)
     return tested(experiment, pairs_plan(experiment))
+
+
+def gradients(experiment: Experiment) -> pd.DataFrame:
+    return tested(experiment, pairs_plan(experiment), gradient_test)
 
 # %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #d5ee122e
 def decoding_cost(experiment: Experiment) -> pd.DataFrame:
@@ -285,7 +293,7 @@ def decoding_cost(experiment: Experiment) -> pd.DataFrame:
         for planned, network, times in zip(plan, networks, zip(*seconds))
     )
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #13fed839
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #d174a52a
 VARIANTS = PAIR | {
     "GAP as printed": PointerLoss("gap_as_printed"),
     "GAP, mass-normalised": PointerLoss("gap_mass_normalised"),
@@ -310,7 +318,7 @@ def features_plan(experiment: Experiment) -> Plan:
 
 
 def image_plan(experiment: Experiment) -> Plan:
-    "An image encoder joins a trained baseline. All three arms are fine-tuned on the tables that have an image."
+    "An image encoder joins a trained baseline. All three arms are fine-tuned on tables with an image."
     scale, plan = SCALES[experiment.profile], []
     arms = {"boxes only": (None, BASELINE), "image": (scale.swin, BASELINE), "image, GAP": (scale.swin, GAP)}
     for corpus in corpora(experiment):
@@ -322,7 +330,7 @@ def image_plan(experiment: Experiment) -> Plan:
                 plan.append((arm, replace(run, corpus=pictured, config=replace(start.config, image=swin))))
     return plan
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #47f83e41
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #7836c681
 SHARE_THE_PAIRS = ("gap_scores", "gap_errors", "gap_gradient", "gap_sizes", "gap_disagreement", "gap_cost")
 ON_REQUEST = {"gap_variants": variants_plan, "gap_hints": features_plan, "gap_image": image_plan}
 
@@ -334,7 +342,8 @@ def planned_runs(experiment: Experiment, only: Sequence[str] = ()) -> str:
     runs = {(run.corpus, run) for _, last in plan for run in (last.start, last) if run}
     counts = Counter(run.schedule.steps for _, run in runs)
     each = " and ".join(
-        f"{count} runs of {steps:,} steps" for steps, count in sorted(counts.items(), reverse=True)
+        f"{count} run{'s' * (count > 1)} of {steps:,} steps"
+        for steps, count in sorted(counts.items(), reverse=True)
     )
     return (
         f"Planned for the table paper: {each}, on {', '.join(sorted({corpus.name for corpus, _ in runs}))}."

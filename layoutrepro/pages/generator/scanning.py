@@ -164,7 +164,7 @@ def aged(scan: Grey, block: Block) -> Grey:
     seen = paper.uniform(0.6, 1) * light * (255 - strength * (255 - soft)) + paper.uniform(0, 3) * noise(1.5)
     return seen.clip(0, 255).astype(np.uint8)
 
-# %% ../../../nbs/lib/pages/generator/scanning.ipynb #19d8374b
+# %% ../../../nbs/lib/pages/generator/scanning.ipynb #4d52f95b
 SHARES = np.array([7, 7, 5, 5, 4, 4, 6, 20, 3, 3, 16, 12, 8]) / 100
 
 
@@ -182,7 +182,7 @@ class GeneratedPage(NamedTuple):
 
 
 def generate_page(shape: str, book: Book, rng: np.random.Generator) -> GeneratedPage:
-    "A new right-hand page of `book`. At a scale of 1 it comes as a thumbnail, and above that as a whole scan."
+    "A new right-hand page of `book`. At a scale of 1 it is a thumbnail, and above that a whole scan."
     sizes = book.shared("size", rng)
     is_upright = sizes.random() < 0.8 or book.seed is not None
     aspect = sizes.uniform(0.52, 0.85) if is_upright else sizes.uniform(0.85, 1.8)

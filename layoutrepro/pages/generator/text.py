@@ -42,7 +42,7 @@ def strip_of(face: int, size: int) -> Grey:
 def log_uniform(low: float, high: float, rng: np.random.Generator) -> float:
     return float(low * (high / low) ** rng.random())
 
-# %% ../../../nbs/lib/pages/generator/text.ipynb #adbffeec
+# %% ../../../nbs/lib/pages/generator/text.ipynb #96ee7236
 @dataclass(frozen=True)
 class Font:
     "How one text is set. `size` and `pitch`, the distance from one line to the next, are in pixels."
@@ -66,7 +66,11 @@ def random_font(
     size = int(np.clip(pitch * rng.uniform(0.7, 1.3), 4, 2 * max(4, round(pitch))))
     breaks = rng.choice([0, 0.03, 0.1, 0.22]), rng.choice([0, 0, 0.02, 0.07])
     return Font(
-        faces[rng.integers(len(faces))], size, max(4, round(pitch)), darkness * rng.uniform(0.8, 1.2), *breaks
+        faces[int(rng.integers(len(faces)))],
+        size,
+        max(4, round(pitch)),
+        darkness * rng.uniform(0.8, 1.2),
+        *breaks,
     )
 
 # %% ../../../nbs/lib/pages/generator/text.ipynb #cddf9b47

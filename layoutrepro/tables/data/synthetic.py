@@ -81,7 +81,7 @@ def damaged(table: Table, kind: str, times: int, rng: Random) -> Table:
             DAMAGE[kind](rows, rng.choice(choices), rng)
     return copy
 
-# %% ../../../nbs/lib/tables/data/synthetic.ipynb #333f0fde
+# %% ../../../nbs/lib/tables/data/synthetic.ipynb #a4fc1855
 def add_headings(rows: Rows, level: int, columns: int, rng: Random) -> None:
     "Head `columns` more columns, from row `level` of the header down."
     below = len(rows) - level - 1
@@ -96,16 +96,16 @@ def add_headings(rows: Rows, level: int, columns: int, rng: Random) -> None:
             add_headings(rows, level, part, rng)
 
 
-def random_header(stubs: int, columns: int, rng: Random) -> Rows:
-    "Up to three rows over `stubs` columns of names and `columns` of data. Every row starts some cell."
+def random_header(name_columns: int, columns: int, rng: Random) -> Rows:
+    "Up to three rows over `name_columns` columns of names and `columns` of data. Every row starts some cell."
     while True:
         rows: Rows = [[] for _ in range(rng.choices([1, 2, 3], [5, 4, 2])[0])]
-        rows[0] += [Cell(phrase(rng) if rng.random() < 0.7 else "", len(rows)) for _ in range(stubs)]
+        rows[0] += [Cell(phrase(rng) if rng.random() < 0.7 else "", len(rows)) for _ in range(name_columns)]
         add_headings(rows, 0, columns, rng)
         if all(rows):
             return rows
 
-# %% ../../../nbs/lib/tables/data/synthetic.ipynb #a2c0556a
+# %% ../../../nbs/lib/tables/data/synthetic.ipynb #0455b695
 def entry(form: str | None, rng: Random) -> str:
     "A number in `form`, or with none a few words."
     if form is None:
@@ -113,17 +113,17 @@ def entry(form: str | None, rng: Random) -> str:
     return form.format(10 ** rng.uniform(0, 2.5), rng.uniform(0, 30))
 
 
-def random_body(rows: int, stubs: int, columns: int, rng: Random) -> Rows:
+def random_body(rows: int, name_columns: int, columns: int, rng: Random) -> Rows:
     "At least `rows` rows."
     forms = [None if rng.random() < 0.12 else rng.choice(FORMATS) for _ in range(columns)]
     gaps, sections = rng.choice([0, 0.05, 0.15, 0.35]), rng.choice([0, 0, 0.15, 0.3])
     body: Rows = []
     while len(body) < rows:
         if rng.random() < sections:
-            body.append([Cell(phrase(rng), colspan=stubs + columns)])
-        group = rng.randint(1, 4) if stubs == 2 else 1
+            body.append([Cell(phrase(rng), colspan=name_columns + columns)])
+        group = rng.randint(1, 4) if name_columns == 2 else 1
         for member in range(group):
-            names = [Cell(phrase(rng), group)] * (stubs == 2 and member == 0) + [Cell(phrase(rng))]
+            names = [Cell(phrase(rng), group)] * (name_columns == 2 and member == 0) + [Cell(phrase(rng))]
             body.append(names + [Cell(entry(form, rng) if rng.random() >= gaps else "") for form in forms])
     return body
 
@@ -131,6 +131,10 @@ def random_body(rows: int, stubs: int, columns: int, rng: Random) -> Rows:
 def random_design(rng: Random) -> Table:
     "A table of 4 to over 400 cells, small ones being the more common."
     rows, columns = int(40 ** rng.betavariate(2, 1.4)), int(12 ** rng.betavariate(1.6, 1.4))
-    stubs = 2 if rows > 3 and rng.random() < 0.25 else 1
-    head = [Section("thead", random_header(stubs, columns, rng))] if rows == 1 or rng.random() < 0.95 else []
-    return Table([*head, Section("tbody", random_body(rows, stubs, columns, rng))])
+    name_columns = 2 if rows > 3 and rng.random() < 0.25 else 1
+    head = (
+        [Section("thead", random_header(name_columns, columns, rng))]
+        if rows == 1 or rng.random() < 0.95
+        else []
+    )
+    return Table([*head, Section("tbody", random_body(rows, name_columns, columns, rng))])

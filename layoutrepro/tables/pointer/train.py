@@ -78,9 +78,9 @@ class PointerLoss:
         scores = (scores * (TEMPERATURE / self.temperature)).where(present[:, None], -torch.inf)
         return gap_loss(scores, target, positions, form=self.form, alpha=self.alpha, floor=self.floor)
 
-# %% ../../../nbs/lib/tables/pointer/train.ipynb #f0bdc374
+# %% ../../../nbs/lib/tables/pointer/train.ipynb #f7f1f7dd
 def span_contrastive(vectors: Tensor, spans: Tensor, present: Tensor) -> Tensor:
-    "vectors: (tables, boxes, depth). spans: (tables, boxes, 2), a first row or column and the one after the last."
+    "vectors: (tables, boxes, depth). spans: (tables, boxes, 2), the first row and the one after the last."
     start, end = spans.float().unbind(2)
     others = present[:, None] & ~torch.eye(present.shape[1], dtype=torch.bool, device=present.device)
     overlap = (
