@@ -16,8 +16,8 @@ import pandas as pd
 from ..core.errors import UserError
 from ..core.io import atomic_write
 
-# %% ../../nbs/lib/repro/results.ipynb #affaa4c5
-LARGE = 1_000_000  # characters
+# %% ../../nbs/lib/repro/results.ipynb #4c2ed943
+LARGE = 500_000  # characters; GitHub shows a smaller file as a table
 TEXT_COLUMNS = dict.fromkeys(
     ["commit", "book", "books", "name", "weights", "generator", "truth", "predicted"], str
 )
