@@ -40,7 +40,7 @@ def folder(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     (folder := Path("scans")).mkdir()
     page.save(folder / "a.jpg")
-    page.save(folder / "b.pdf", append_images=[ImageOps.mirror(page)] * 2)
+    page.save(folder / "b.pdf", save_all=True, append_images=[ImageOps.mirror(page)] * 2)
     return folder
 
 
@@ -95,7 +95,7 @@ def test_every_form_of_a_page_gets_its_label_and_every_broken_file_a_cause(page,
 def test_a_pyramid_is_one_page_and_a_cut_tiff_says_so(page, tmp_path):
     small = page.reduce(2).resize((450, round(450 * page.height / page.width)))
     small.encoderinfo = {"tiffinfo": {254: 1}}
-    page.save(file := tmp_path / "a.tif", append_images=[small, page], compression="tiff_lzw")
+    page.save(file := tmp_path / "a.tif", save_all=True, append_images=[small, page], compression="tiff_lzw")
     with open_scan(file) as readers:
         assert [read().shape[1] for read in readers] == [450, page.width]
     file.write_bytes(file.read_bytes()[:-2000])
@@ -240,7 +240,9 @@ def test_pillows_limit_is_left_alone_and_does_not_stop_us(page, tmp_path, monkey
     code = "from PIL import Image; n = Image.MAX_IMAGE_PIXELS; import layoutrepro.pages.routing; "
     code += "exit(n != Image.MAX_IMAGE_PIXELS)"
     assert run("python", "-c", code).returncode == 0
-    page.resize((9, 9)).save(tmp_path / "a.tif", append_images=[page.copy()], compression="tiff_lzw")
+    page.resize((9, 9)).save(
+        tmp_path / "a.tif", save_all=True, append_images=[page.copy()], compression="tiff_lzw"
+    )
     page.save(tmp_path / "a.png")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     with open_scan(tmp_path / "a.tif") as [_, second]:

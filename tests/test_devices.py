@@ -13,6 +13,7 @@ from layoutrepro.core.device import Hardware, best_hardware
 from layoutrepro.core.errors import UserError
 from layoutrepro.core.parallel import run_all
 from layoutrepro.core.training import Schedule, as_arrays
+from layoutrepro.experiments.tables import sweeps
 from layoutrepro.experiments.tables.runs import PointerRun, new_network, trained_weights
 from layoutrepro.experiments.tables.sweeps import ON_REQUEST, planned_runs
 from layoutrepro.repro.profiles import Experiment
@@ -131,3 +132,8 @@ def test_the_paper_profile_redraws_what_goes_beyond_the_paper(tmp_path, empty_ca
         assert "BEYOND_THE_PAPER" in NOTEBOOKS[name].read_text(encoding="utf-8")
     done = run("papermill", NOTEBOOKS["gap_image"], "out.ipynb", "-p", "profile", "paper", cwd=tmp_path)
     assert done.returncode == 0 and not empty_cache.exists(), done.stderr
+
+
+def test_a_wide_network_without_an_image_takes_micro_batches_too():
+    assert PointerConfig(image=None).micro_batch <= 8 and sweeps.SMALL_SCALE.config.micro_batch >= 64
+    assert "a search, then 12 runs" in planned_runs(Experiment("paper", seed_count=2), ["gap_pointer"])

@@ -7,7 +7,9 @@ raise the task's version, and record it again with `LAYOUTREPRO_RECORD=1 pytest 
 import json
 import os
 import re
+import sys
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import cv2
@@ -92,6 +94,16 @@ def sketch(arrays):
     return [float(f"{value:.5g}") for value in (values.std(), values.mean(), *(waves @ centred))]
 
 
+def is_pinned(library):
+    return (
+        f"{library}=={version(library).partition('+')[0]}" in (PACKAGE.parent / "constraints.txt").read_text()
+    )
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not all(map(is_pinned, ["torch", "pillow", "opencv-python-headless"])),
+    reason="other versions of these libraries draw other pages, and have other cache keys",
+)
 @pytest.mark.parametrize("name", CASES)
 def test_a_task_does_what_its_version_did(name, empty_cache, monkeypatch):
     monkeypatch.setattr(recogniser_training, "true_doubled_rows", some_doubled)

@@ -66,3 +66,11 @@ def test_the_learner_asks_about_the_page_that_it_is_least_sure_of(acquisition):
     assert learner.wanted() == [3, 1, 4, 0, 2]
     learner.teach(3, "C")
     assert learner.wanted() == [1, 4, 0, 2]
+
+
+@pytest.mark.parametrize("classes", [["map", "letter"], ["one_column", "several_columns"]])
+def test_a_learner_takes_classes_of_the_users_own(classes):
+    *_, classifier = active_learning(
+        Learner(POOL, recipe=TOY, classes=classes), lambda page: classes[page % 2], [4]
+    )
+    assert classifier.probabilities(POOL[:3]).shape == (3, 2)

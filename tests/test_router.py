@@ -97,7 +97,7 @@ def test_a_sheet_gives_what_the_folders_do(labelled, tmp_path):
 )
 def test_a_slip_in_a_sheet_is_refused(tmp_path, pages, row, message):
     first, *others = (Image.fromarray(page.image) for page in pages[:5])
-    first.save(tmp_path / "a.pdf", append_images=others)
+    first.save(tmp_path / "a.pdf", save_all=True, append_images=others)
     (sheet := tmp_path / "labels.csv").write_text(
         "file,label,page\n" + "".join(f"a.pdf,C,{n}\n" for n in (2, 3, 4, 5)) + row
     )

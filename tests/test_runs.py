@@ -146,3 +146,8 @@ def test_sigterm_ends_a_reproductions_kernel_and_workers(tmp_path, empty_cache):
     descendants = process.children(recursive=True)
     process.terminate()
     assert process.wait(60) and len(descendants) > 1 and not still_running(descendants)
+
+
+def test_an_unreadable_source_is_not_blamed_on_the_cache(tmp_path, empty_cache):
+    with pytest.raises(UserError, match="Cannot read .*gone.jsonl"):
+        Dataset(replace(Corpus(), sources=(tmp_path / "gone.jsonl",)))

@@ -22,14 +22,14 @@ from safetensors.numpy import load_file, save
 import layoutrepro
 from .errors import UserError
 
-# %% ../../nbs/lib/core/io.ipynb #01cd8c6e
+# %% ../../nbs/lib/core/io.ipynb #45d4fed6
 PACKAGE = Path(layoutrepro.__file__).resolve().parent
 HOME = PACKAGE / "_bundle" if (PACKAGE / "_bundle").exists() else PACKAGE.parent
 COMMITTED_RESULTS, SHIPPED = HOME / "data" / "results", HOME / "data" / "weights"
 
 
 def having(data: Path | None, pattern: str) -> Path | None:
-    "The data folder, if it holds something that matches `pattern`. Each of its parts is optional."
+    "`data` if that folder holds something that matches `pattern`, and otherwise None."
     return data if data and any(data.glob(pattern)) else None
 
 # %% ../../nbs/lib/core/io.ipynb #1ebcf652

@@ -4,7 +4,7 @@
 __all__ = ['PRIORITIES', 'ACQUISITIONS', 'entropy', 'margin', 'most_wanted_first', 'Learner', 'active_learning',
            'area_under_curve']
 
-# %% ../../nbs/04_active_learning.ipynb #3f7da70e
+# %% ../../nbs/04_active_learning.ipynb #d70e29c7
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -14,7 +14,7 @@ from scipy.special import entr
 
 from ..core.device import Hardware, best_hardware, seeded
 from ..core.errors import UserError, check_choice
-from .reflections import LABELS, SHAPES, class_of, with_reflections
+from .reflections import LABELS, SHAPES, label_of, with_reflections
 from .training import Classifier, Recipe, fit, new_classifier
 
 # %% ../../nbs/04_active_learning.ipynb #86256fd2
@@ -36,7 +36,7 @@ def most_wanted_first(probabilities: NDArray, acquisition: str) -> NDArray:
     "The pages' numbers, from the highest priority to the lowest."
     return np.argsort(-PRIORITIES[acquisition](probabilities), kind="stable")
 
-# %% ../../nbs/04_active_learning.ipynb #5fc91346
+# %% ../../nbs/04_active_learning.ipynb #d626522d
 class Learner:
     "A classifier that chooses its own training pages from `pool`, a stack of preprocessed pages."
 
@@ -64,8 +64,9 @@ class Learner:
         "Fine-tune on all that is known."
         pages, shapes = self.pool[list(self.known)], list(self.known.values())
         if self.flips:
-            pages, shapes = with_reflections(pages, shapes)
-        targets = torch.tensor([self.classes.index(class_of(s)) for s in shapes], device=self.hardware.device)
+            pages, shapes = with_reflections(pages, shapes, unchanged={*self.classes} - {*SHAPES})
+        labels = [label_of(shape) if shape in SHAPES else shape for shape in shapes]
+        targets = torch.tensor([*map(self.classes.index, labels)], device=self.hardware.device)
         with seeded(1000 * self.seed + len(self.known)):
             self.classifier = self.classifier or new_classifier(self.recipe, len(self.classes), self.hardware)
             fit(self.classifier, pages, targets, self.recipe)

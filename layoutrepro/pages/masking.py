@@ -22,7 +22,7 @@ def binarise(small: Grey) -> Bits:
     "True for paper and false for ink, by Otsu's threshold."
     return cv2.threshold(small, 0, 1, cv2.THRESH_OTSU)[1].view(bool)
 
-# %% ../../nbs/02_masking.ipynb #e6a4ef38
+# %% ../../nbs/02_masking.ipynb #2a2413c0
 def gaussian(sigma: float) -> NDArray:
     "A 1-D Gaussian, cut off at four sigmas."
     if not 0 < sigma <= 1000:
@@ -31,7 +31,7 @@ def gaussian(sigma: float) -> NDArray:
 
 
 def responses(paper: Bits, long_sigma: float = 8.0, short_sigma: float = 1.0) -> tuple[NDArray, NDArray]:
-    "The share of paper under the upright kernel, and under the level one."
+    "The share of paper under the vertical kernel, and under the horizontal one."
     along, across = gaussian(long_sigma), gaussian(short_sigma)
 
     def along_rows(image: NDArray) -> NDArray:
@@ -40,11 +40,11 @@ def responses(paper: Bits, long_sigma: float = 8.0, short_sigma: float = 1.0) ->
     bits = np.asarray(paper, bool).view(np.uint8)
     return cv2.transpose(along_rows(cv2.transpose(bits))), along_rows(bits)
 
-# %% ../../nbs/02_masking.ipynb #eee9a27d
+# %% ../../nbs/02_masking.ipynb #cb52f0a6
 def separator_mask(
     page: Scan, *, long_sigma: float = 8.0, short_sigma: float = 1.0, threshold: float = 0.9
 ) -> Bits:
-    "The skeleton of a page (a file, a Pillow image or an array): 224 × 224, true on margins and gutters."
+    "The mask of a page (a file, a Pillow image or an array): 224 × 224, true on margins and gutters."
     if not 0 < threshold < 1:
         raise UserError(f"The threshold is a share of paper, between 0 and 1; got {threshold}.")
     return np.maximum(*responses(binarise(thumbnail(page)), long_sigma, short_sigma)) > threshold

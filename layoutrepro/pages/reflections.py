@@ -4,8 +4,8 @@
 __all__ = ['PICTURES', 'SHAPES', 'LABELS', 'PLAIN', 'ROUTER_SHAPES', 'KNOWN', 'ALL_LABELS', 'FLIPS', 'picture', 'label_of',
            'class_of', 'Flip', 'flip_image', 'flip_shape', 'with_reflections']
 
-# %% ../../nbs/01_reflections.ipynb #1468a572
-from collections.abc import Sequence
+# %% ../../nbs/01_reflections.ipynb #ae3bca20
+from collections.abc import Collection, Sequence
 from enum import IntFlag
 from functools import cache
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..core.errors import UserError, check_choice
 
-# %% ../../nbs/01_reflections.ipynb #d301c7f1
+# %% ../../nbs/01_reflections.ipynb #dd8bfad8
 PICTURES = {
     "C": "### #oo ###",
     "C_mirror": "### oo# ###",
@@ -23,7 +23,7 @@ PICTURES = {
     "U": "#o# #o# ###",
     "U_flipped": "### #o# #o#",
     "O": "### #o# ###",
-    "Y": "o#o ### o#o",  # stands for every other shape: a flip of one of those is another
+    "Y": "o#o ### o#o",  # stands for all other shapes; it is symmetric, so a flipped Y stays Y
     "L_flipped": "### #oo #oo",
     "L_mirror_flipped": "### oo# oo#",
 }
@@ -80,14 +80,19 @@ def flip_shape(shape: str, flip: Flip) -> str:
     flipped = flip_image(picture(shape), flip)
     return next(other for other in SHAPES if np.array_equal(picture(other), flipped))
 
-# %% ../../nbs/01_reflections.ipynb #3d663315
-def with_reflections(images: NDArray, shapes: Sequence[str]) -> tuple[NDArray, list[str]]:
-    "A stack of pages and their shapes, four times as long: as they are, then under each flip."
-    if np.ndim(images) != 3 or len(images) != len(shapes):
+# %% ../../nbs/01_reflections.ipynb #3a24a0aa
+def with_reflections(
+    images: NDArray, shapes: Sequence[str], unchanged: Collection[str] = ()
+) -> tuple[NDArray, list[str]]:
+    """A stack of pages and their shapes, four times as long: as they are, then under each flip.
+
+    `unchanged` names any classes of your own, which a flip leaves as they are.
+    """
+    if np.ndim(images) < 3 or len(images) != len(shapes):
         raise UserError(
             f"Need a stack of pages and one shape for each; got {np.shape(images)} and {len(shapes)}."
         )
     return (
         np.concatenate([flip_image(np.asarray(images), flip) for flip in FLIPS]),
-        [flip_shape(shape, flip) for flip in FLIPS for shape in shapes],
+        [shape if shape in unchanged else flip_shape(shape, flip) for flip in FLIPS for shape in shapes],
     )

@@ -45,10 +45,10 @@ class Recipe:
 REDUCED = Recipe(side=96, frozen_layers=7)  # the stem and the first six blocks stay frozen
 TOY = Recipe("test_resnet", pretrained=False, side=32, frozen_layers=1, head_steps=5, steps=10, rate=3e-3)
 
-# %% ../../nbs/03_fine_tuning.ipynb #a1be2119
+# %% ../../nbs/03_fine_tuning.ipynb #2b19f256
 @dataclass
 class Classifier:
-    "A backbone, and what it takes to show it pages."
+    "A network with its input size and hardware, and its training losses so far."
 
     network: Any
     side: int
@@ -57,27 +57,27 @@ class Classifier:
 
     @property
     def at_once(self) -> int:
-        "Small pages go through in larger batches, so that the weights are read less often."
+        "The batch size for inference, which is larger for small pages."
         return 8 * max(1, 128 // self.side) ** 2
 
-    def inputs(self, views: NDArray) -> Iterator[Tensor]:
+    def inputs(self, pages: NDArray) -> Iterator[Tensor]:
         "(pages, height, width) → batches of (pages, 3, side, side)."
         device, config = self.hardware.device, self.network.pretrained_cfg
         mean, std = (torch.tensor(config[key], device=device).view(3, 1, 1) for key in ("mean", "std"))
-        for start in range(0, len(views), self.at_once):
-            batch = torch.from_numpy(np.array(views[start : start + self.at_once], np.float32))[:, None]
-            batch = batch / 255 if views.dtype == np.uint8 else batch
+        for start in range(0, len(pages), self.at_once):
+            batch = torch.from_numpy(np.array(pages[start : start + self.at_once], np.float32))[:, None]
+            batch = batch / 255 if pages.dtype == np.uint8 else batch
             batch = F.interpolate(batch, (self.side, self.side), mode="bilinear", antialias=True)
             yield ((batch.to(device) - mean) / std).contiguous(memory_format=torch.channels_last)
 
     def through(self, part: nn.Module, batches: Iterator[Tensor]) -> Tensor:
-        "What `part` of the network makes of `batches`, without learning."
+        "The outputs of `part` of the network on `batches`, in evaluation mode and without gradients."
         with torch.no_grad(), self.hardware.autocast():
             return torch.cat([part.eval()(batch) for batch in batches])
 
-    def probabilities(self, views: NDArray) -> NDArray[np.float32]:
+    def probabilities(self, pages: NDArray) -> NDArray[np.float32]:
         "(pages, height, width) → (pages, classes)."
-        return self.through(self.network, self.inputs(views)).float().softmax(dim=1).cpu().numpy()
+        return self.through(self.network, self.inputs(pages)).float().softmax(dim=1).cpu().numpy()
 
 
 def new_classifier(recipe: Recipe, classes: int, hardware: Hardware) -> Classifier:
@@ -87,7 +87,7 @@ def new_classifier(recipe: Recipe, classes: int, hardware: Hardware) -> Classifi
     speed_up_dense(network)
     return Classifier(network.to(hardware.device, memory_format=torch.channels_last), recipe.side, hardware)
 
-# %% ../../nbs/03_fine_tuning.ipynb #0987ec88
+# %% ../../nbs/03_fine_tuning.ipynb #94a29963
 def shuffled_batches(pages: int, batch: int, steps: int) -> Tensor:
     "(steps, batch) page numbers, going through all the pages before any comes again."
     epochs = [torch.randperm(pages) for _ in range(steps * batch // pages + 1)]
@@ -100,21 +100,23 @@ def train_stage(
     inputs: Tensor,
     targets: Tensor,
     batches: Tensor,
-    rate: float,
+    learning_rate: float,
     hardware: Hardware,
     after_step: Callable[[int], None] | None = None,
 ) -> list[float]:
-    "Train whatever learns in `part`, and return the loss at each step."
+    "Train the parameters of `part` that are not frozen, and return the loss at each step."
+    # Frozen modules and batch norms stay in evaluation mode.
     modes = {m: learning(m) != {False} and not isinstance(m, nn.BatchNorm2d) for m in part.modules()}
     learners = [parameter for parameter in part.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(learners, rate, weight_decay=0.05, fused=True)
+    optimiser = torch.optim.AdamW(learners, learning_rate, weight_decay=0.05, fused=True)
     balance = 1 / targets.bincount()[targets]
     losses = torch.zeros(len(batches), device=hardware.device)
     for step, pages in enumerate(batches):
         for module, mode in modes.items():  # `after_step` may have put the network in evaluation mode
             module.training = mode
         done = (step + 0.5) / len(batches)
-        optimiser.param_groups[0]["lr"] = rate * min(1, done / 0.1) * float(1 + np.cos(np.pi * done)) / 2
+        warm_up, decay = min(1, done / 0.1), float(1 + np.cos(np.pi * done)) / 2
+        optimiser.param_groups[0]["lr"] = learning_rate * warm_up * decay
         with hardware.autocast():
             scores = part(inputs[pages])
         each = F.cross_entropy(scores.float(), targets[pages], reduction="none")
@@ -128,10 +130,10 @@ def train_stage(
             after_step(step + 1)
     return losses.tolist()
 
-# %% ../../nbs/03_fine_tuning.ipynb #55d0c871
+# %% ../../nbs/03_fine_tuning.ipynb #af291cee
 def fit(
     classifier: Classifier,
-    views: NDArray,
+    pages: NDArray,
     targets: Tensor,
     recipe: Recipe,
     after_step: Callable[[int], None] | None = None,
@@ -140,17 +142,17 @@ def fit(
     network, hardware = classifier.network, classifier.hardware
     freeze(network, recipe.frozen_layers)
     early, late = split_frozen(network)
-    middle = classifier.through(early, classifier.inputs(views))
+    middle = classifier.through(early, classifier.inputs(pages))
 
     heads = network.requires_grad_(False).get_classifier()
     nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).requires_grad_(True)
     body, head = split_frozen(late)
     features = classifier.through(body, iter(middle.split(classifier.at_once)))
-    batches = shuffled_batches(len(views), 8 * recipe.batch, recipe.head_steps)
+    batches = shuffled_batches(len(pages), 8 * recipe.batch, recipe.head_steps)
     classifier.losses += train_stage(head, features, targets, batches, recipe.head_rate, hardware)
 
     freeze(network, recipe.frozen_layers)
-    batches = shuffled_batches(len(views), recipe.batch, recipe.steps)
+    batches = shuffled_batches(len(pages), recipe.batch, recipe.steps)
     classifier.losses += train_stage(late, middle, targets, batches, recipe.rate, hardware, after_step)
 
 

@@ -140,7 +140,7 @@ def readable(ledger: pd.DataFrame) -> pd.DataFrame:
     }
     return pd.DataFrame(columns)
 
-# %% ../../nbs/lib/repro/ledger.ipynb #1f9ae7e8
+# %% ../../nbs/lib/repro/ledger.ipynb #9ae51b90
 HEADLINES = {  # each claim, and the data sets on which the README quotes it
     "flips-over-binary": "clean",
     "masking-over-binary": "clean",
@@ -164,7 +164,7 @@ def ledger_table(claims: Sequence[str]) -> str:
 
 
 def verdicts(*claims: str) -> set[str]:
-    "What a summary asserts, so that its words fail with the results."
+    "The verdicts on `claims`. A notebook asserts them, so that it fails if its prose goes out of date."
     return set(ledger_rows(claims).verdict)
 
 

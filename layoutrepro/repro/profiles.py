@@ -13,13 +13,13 @@ import layoutrepro
 from ..core.errors import UserError, check_choice
 from ..core.io import HOME
 
-# %% ../../nbs/lib/repro/profiles.ipynb #90f45eae
+# %% ../../nbs/lib/repro/profiles.ipynb #5cf8ec4b
 PROFILES, PUBLISHABLE = ("smoke", "quick", "full", "paper"), ("full", "paper")
 
 
 @dataclass(frozen=True)
 class Experiment:
-    "What every experiment of one reproduction is told."
+    "The profile and the user's options, which every result of one reproduction shares."
 
     profile: str
     data: Path | None = None

@@ -42,7 +42,8 @@ def checked_parameters(namespace: dict[str, Any]) -> dict[str, Any]:
             raise UserError(f"The parameter {switch!r} is True or False, not {namespace[switch]!r}.")
     return {name: namespace[name] for name in PARAMETERS}
 
-# %% ../../nbs/lib/repro/study.ipynb #39e16c04
+# %% ../../nbs/lib/repro/study.ipynb #2e6a513e
+# Values for `redrawn_in`: a result too slow for `quick`, and one that `paper` does not train either.
 COSTLY, BEYOND_THE_PAPER = ("quick",), ("quick", "paper")
 
 

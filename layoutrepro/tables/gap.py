@@ -35,14 +35,14 @@ def log_weights(positions: Tensor, target: Tensor, alpha: float = 8, floor: floa
     d = F.threshold(d.clamp_(max=math.log2(alpha / floor)), 0, math.inf, inplace=True)
     return d.mul_(-math.log(2)).add_(math.log(alpha))
 
-# %% ../../nbs/05_gap_loss.ipynb #2629f830
+# %% ../../nbs/05_gap_loss.ipynb #68d8c1c1
 FORMS = ("cross_entropy", "gap", "gap_as_printed", "gap_mass_normalised", "gap_as_released")
 PADDING = -100  # the target of a padded query
 MASKED = -9000  # a score this low is padding; that takes in -1e4, even when it is rounded to bf16
 
 
 def clear_padded_queries(scores: Tensor, is_padding: Tensor) -> Tensor:
-    "Zero their rows, in place. They get no gradient anyway, but a NaN in one would spread."
+    "Zero the scores of padded queries, in place. They have no loss, but a NaN among them would spread."
     bound = torch.where(is_padding, 0, math.inf).to(scores)  # a clamp is quicker than a masked fill
     scores.detach().nan_to_num_(math.inf, math.inf, -math.inf).clamp_(-bound, bound)
     return scores
@@ -79,8 +79,8 @@ def query_losses(
         clear_padded_queries(logits, is_padding).flatten(0, 1), target.flatten(), reduction="none"
     ).view_as(target)
 
-# %% ../../nbs/05_gap_loss.ipynb #18658e2d
-def check_arguments(scores: Tensor, target: Tensor, positions: Tensor, can_look: bool) -> None:
+# %% ../../nbs/05_gap_loss.ipynb #edeb3d30
+def check_arguments(scores: Tensor, target: Tensor, positions: Tensor, check_values: bool) -> None:
     "Refuse arguments that would broadcast or index into a wrong answer."
     if scores.ndim != 3 or target.shape != scores.shape[:2] or positions.shape != (*scores.shape[::2], 2):
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (scores, target, positions))
@@ -90,20 +90,20 @@ def check_arguments(scores: Tensor, target: Tensor, positions: Tensor, can_look:
         )
     index = target.masked_fill(target == PADDING, 0)
     if target.is_floating_point() or (
-        can_look and not torch.equal(index, index.clamp(0, scores.shape[2] - 1))
+        check_values and not torch.equal(index, index.clamp(0, scores.shape[2] - 1))
     ):
         raise UserError(
             f"A target is a candidate's number, 0 to {scores.shape[2] - 1}, or {PADDING} for padding."
         )
     if (
-        can_look
+        check_values
         and (
             (scores.detach().gather(2, index.long()[..., None])[..., 0] <= MASKED) & (target != PADDING)
         ).any()
     ):
         raise UserError("A target points at a padded candidate.")
 
-# %% ../../nbs/05_gap_loss.ipynb #c6cbf79f
+# %% ../../nbs/05_gap_loss.ipynb #225e3429
 def gap_loss(
     scores: Tensor,
     target: Tensor,
@@ -121,7 +121,7 @@ def gap_loss(
     """
     check_choice("form", form, FORMS)
     on_cpu = scores.is_cpu and not torch.compiler.is_compiling()
-    check_arguments(scores, target, positions, can_look=on_cpu)
+    check_arguments(scores, target, positions, check_values=on_cpu)
     if not (0 < alpha < math.inf and 0 < floor < math.inf):
         raise UserError(f"alpha and floor must be positive; got {alpha} and {floor}.")
     alpha, floor = {"cross_entropy": (1, 1), "gap_as_printed": (2 * alpha, floor)}.get(form, (alpha, floor))

@@ -307,7 +307,7 @@ def class_counts(experiment: Experiment) -> pd.DataFrame:
             )
     return pd.DataFrame(rows)
 
-# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #a0ddf408
+# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #79c961ac
 BACKBONES = {  # timm's name, and the layers that are frozen when it is reduced
     "ConvNeXt-Tiny": ("convnext_tiny.fb_in1k", 7),
     "EfficientNet-B0": ("efficientnet_b0.ra_in1k", 6),
@@ -322,10 +322,12 @@ def compare_backbones(experiment: Experiment) -> pd.DataFrame:
     "The search's rows, then the full pipeline with each backbone. At `smoke` a toy plays every part."
     pages = Pages(experiment)
 
-    def plan(setting: str, name: str, rate: float, seed: int, tests: Sequence[str] = TESTS) -> Planned:
+    def plan(
+        setting: str, name: str, learning_rate: float, seed: int, tests: Sequence[str] = TESTS
+    ) -> Planned:
         recipe = reduced(experiment, side=64, steps=100, frozen_layers=BACKBONES[name][1])
         recipe = replace(
-            recipe, backbone=BACKBONES[name][0] if recipe.pretrained else recipe.backbone, rate=rate
+            recipe, backbone=BACKBONES[name][0] if recipe.pretrained else recipe.backbone, rate=learning_rate
         )
         return pages.plan(setting, name, ABLATION_ARMS["both"], recipe, seed, tests)
 

@@ -5,7 +5,7 @@ __all__ = ['DISTANCES', 'PointerRun', 'new_network', 'trained_weights', 'trained
            'as_columns', 'end_to_end_test', 'with_true_structure', 'pointer_test', 'gradient_by_distance',
            'gradient_test']
 
-# %% ../../../nbs/lib/experiments/tables/runs.ipynb #b0ea9d74
+# %% ../../../nbs/lib/experiments/tables/runs.ipynb #e9bc0f5b
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...core.cache import Arrays, cache_file, cached, task
+from ...core.cache import Arrays, cache_file, cached, store_entry, task
 from ...core.device import Hardware, reusing_memory, seeded
 from ...core.parallel import chunks
 from ...core.training import Schedule, as_arrays, as_tensors
@@ -38,7 +38,7 @@ from layoutrepro.tables.pointer.train import (
 from ...tables.position import cells_right
 from ...tables.teds import table_tree, tree_similarity
 
-# %% ../../../nbs/lib/experiments/tables/runs.ipynb #7c90a955
+# %% ../../../nbs/lib/experiments/tables/runs.ipynb #70f383f5
 @dataclass(frozen=True)
 class PointerRun:
     "Everything that decides a run's numbers. The seed fixes the starting weights and the batches."
@@ -69,8 +69,10 @@ def trained_weights(run: PointerRun) -> Arrays:
     train_on_all_devices(
         network, Training(dataset, batches, run.schedule, run.loss, run.hardware, checkpoint)
     )
+    # Stored before the checkpoint goes, so that a full disk cannot cost the run.
+    store_entry(cache_file(trained_weights, run), weights := as_arrays(network.state_dict()))
     checkpoint.unlink(missing_ok=True)
-    return as_arrays(network.state_dict())
+    return weights
 
 
 def trained_network(run: PointerRun) -> PointerNetwork:
@@ -78,7 +80,7 @@ def trained_network(run: PointerRun) -> PointerNetwork:
     network.load_state_dict(as_tensors(cached(trained_weights, run)))
     return network.to(run.hardware.device).eval()
 
-# %% ../../../nbs/lib/experiments/tables/runs.ipynb #458703ac
+# %% ../../../nbs/lib/experiments/tables/runs.ipynb #c5ba0540
 def table_scores(predicted: Table, sample: Sample) -> dict[str, Any]:
     "One table's row of results. `right` and `cells` are Position Accuracy's counts."
     trees, right = (table_tree(predicted), table_tree(sample.table)), cells_right(predicted, sample.table)
@@ -87,7 +89,7 @@ def table_scores(predicted: Table, sample: Sample) -> dict[str, Any]:
 
 
 def pointer_errors(chosen: NDArray, targets: Targets) -> dict[str, int]:
-    "The boxes that point wrongly, counted by distance. If only one does, it is named with its cell."
+    "Wrong pointers, counted by distance. If there is just one, `stray_box` and `stray_cell` identify it."
     positions = targets.cells[..., 0]
     distances = np.abs(positions[chosen] - positions[targets.cell_of]).sum(axis=1)
     counts = np.bincount(distances.clip(max=len(ERRORS)), minlength=len(ERRORS) + 1)[1:].tolist()

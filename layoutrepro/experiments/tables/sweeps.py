@@ -330,13 +330,13 @@ def image_plan(experiment: Experiment) -> Plan:
                 plan.append((arm, replace(run, corpus=pictured, config=replace(start.config, image=swin))))
     return plan
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #7836c681
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #7c88cdd8
 SHARE_THE_PAIRS = ("gap_scores", "gap_errors", "gap_gradient", "gap_sizes", "gap_disagreement", "gap_cost")
 ON_REQUEST = {"gap_variants": variants_plan, "gap_hints": features_plan, "gap_image": image_plan}
 
 
 def planned_runs(experiment: Experiment, only: Sequence[str] = ()) -> str:
-    "A sentence that counts the pointer networks behind the results in `only`, or behind the default ones."
+    "A line that counts the pointer networks behind the results in `only`, or behind the default ones."
     plan = pairs_plan(experiment) if not only or set(only) & set(SHARE_THE_PAIRS) else []
     plan += [planned for name in only if name in ON_REQUEST for planned in ON_REQUEST[name](experiment)]
     runs = {(run.corpus, run) for _, last in plan for run in (last.start, last) if run}
@@ -345,8 +345,15 @@ def planned_runs(experiment: Experiment, only: Sequence[str] = ()) -> str:
         f"{count} run{'s' * (count > 1)} of {steps:,} steps"
         for steps, count in sorted(counts.items(), reverse=True)
     )
-    return (
-        f"Planned for the table paper: {each}, on {', '.join(sorted({corpus.name for corpus, _ in runs}))}."
+    said = (
+        [f"Planned for the table paper: {each}, on {', '.join(sorted({corpus.name for corpus, _ in runs}))}."]
         if runs
-        else ""
+        else []
     )
+    if "gap_pointer" in only:
+        count = sum(len(experiment.seeds(seeds)) for *_, seeds in POINTER_ARMS.values())
+        said.append(
+            f"Planned for the pointer test: a search, then {count} runs of {SMALL_SCALE.schedule.steps:,} "
+            "steps."
+        )
+    return " ".join(said)

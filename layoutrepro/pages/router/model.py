@@ -86,7 +86,7 @@ def route_of(probabilities: NDArray, classes: Sequence[str]) -> Route:
     label = class_of(shape)
     return Route(label, shape, min(1, sum(p for other, p in chance.items() if class_of(other) == label)))
 
-# %% ../../../nbs/lib/pages/router/model.ipynb #842ddfeb
+# %% ../../../nbs/lib/pages/router/model.ipynb #5235337f
 NO_DOUBT = 0.95
 
 
@@ -124,7 +124,7 @@ class Router:
             for flip in FLIPS[1:]:
                 scores += scores_of(self.weights, reflected(seen, flip))[shapes_under(flip)]
             scores /= len(FLIPS)
-        for flip in alike:  # a page that is its own mirror image can only have a shape that is
+        for flip in alike:  # a symmetric page can only have a shape with the same symmetry
             scores[shapes_under(flip) != shapes_under(standard)] = -1e4
         return scores[shapes_under(standard)]
 

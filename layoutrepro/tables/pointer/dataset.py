@@ -31,7 +31,7 @@ from ..pubtables import read_pubtables
 from ..pubtabnet import read_json_lines
 from ..typesetting import generated_table
 
-# %% ../../../nbs/lib/tables/pointer/dataset.ipynb #04631457
+# %% ../../../nbs/lib/tables/pointer/dataset.ipynb #98d9c3a6
 @dataclass(frozen=True)
 class Corpus:
     "Tables for training and testing. With no `sources` they are generated."
@@ -52,14 +52,17 @@ def for_tuning(sample: Sample) -> Sample:
 
 def read_corpus(corpus: Corpus, level: str = "cell") -> Iterator[Sample | Skipped]:
     "Every table of the corpus's source. JSON lines come with the boxes that they have, whatever the `level`."
-    if not corpus.sources:
-        for split, count in zip(("train", "val"), corpus.most):
-            yield from (generated_table(number, split, level, corpus.images) for number in range(count))
-    elif corpus.sources[0].suffix.lower() == ".jsonl":
-        yield from (read for file in corpus.sources for read in read_json_lines(file))
-    else:
-        for read in read_pubtables(corpus.sources, corpus.images):
-            yield regrouped(read, level) if isinstance(read, Sample) else read
+    try:
+        if not corpus.sources:
+            for split, count in zip(("train", "val"), corpus.most):
+                yield from (generated_table(number, split, level, corpus.images) for number in range(count))
+        elif corpus.sources[0].suffix.lower() == ".jsonl":
+            yield from (read for file in corpus.sources for read in read_json_lines(file))
+        else:
+            for read in read_pubtables(corpus.sources, corpus.images):
+                yield regrouped(read, level) if isinstance(read, Sample) else read
+    except OSError as error:  # or the caller, which is writing to the cache, would blame that
+        raise UserError(f"Cannot read the tables of {corpus.name}: {error}") from None
 
 # %% ../../../nbs/lib/tables/pointer/dataset.ipynb #a06a3314
 def has_both_splits(files: Sequence[Path]) -> bool:

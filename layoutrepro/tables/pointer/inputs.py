@@ -107,7 +107,7 @@ def cropped(inputs: Inputs, side: int) -> NDArray:
         / 255
     )
 
-# %% ../../../nbs/lib/tables/pointer/inputs.ipynb #2347eaba
+# %% ../../../nbs/lib/tables/pointer/inputs.ipynb #80868f9a
 class InputBatch(NamedTuple):
     "A batch of inputs."
 
@@ -131,22 +131,16 @@ class InputBatch(NamedTuple):
 
 def batch_inputs(inputs: Sequence[Inputs], side: int = 0) -> InputBatch:
     "With a `side`, the images come too."
-    shapes = np.array([q.slots.shape[:2] for q in inputs])
+    shapes = np.array([each.slots.shape[:2] for each in inputs])
+    slots = [each.slots.reshape(-1, SLOT_FEATURES) for each in inputs]
     firsts = 1 + np.cumsum([0, *shapes.prod(axis=1)[:-1]])
     return InputBatch(
-        padded([q.coordinates for q in inputs]),
-        padded([np.ones(len(q.box_slots), int) for q in inputs]).bool(),
-        padded([q.box_slots for q in inputs]),
-        torch.from_numpy(
-            np.concatenate(
-                [
-                    np.zeros((1, SLOT_FEATURES), np.float16),
-                    *(q.slots.reshape(-1, SLOT_FEATURES) for q in inputs),
-                ]
-            )
-        ),
+        padded([each.coordinates for each in inputs]),
+        padded([np.ones(len(each.box_slots), int) for each in inputs]).bool(),
+        padded([each.box_slots for each in inputs]),
+        torch.from_numpy(np.concatenate([np.zeros((1, SLOT_FEATURES), np.float16), *slots])),
         torch.from_numpy(np.column_stack([shapes, firsts])),
-        padded([cropped(q, side) if side else np.zeros((0, 0)) for q in inputs]),
+        padded([cropped(each, side) if side else np.zeros((0, 0)) for each in inputs]),
     )
 
 # %% ../../../nbs/lib/tables/pointer/inputs.ipynb #cfa29638

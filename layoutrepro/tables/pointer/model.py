@@ -18,7 +18,7 @@ from .features import OWN_FEATURES, SLOT_FEATURES
 from .grammar import TAGS
 from .inputs import InputBatch, TargetBatch
 
-# %% ../../../nbs/lib/tables/pointer/model.ipynb #0243592c
+# %% ../../../nbs/lib/tables/pointer/model.ipynb #c35c3138
 @dataclass(frozen=True)
 class SwinConfig:
     "An image encoder's size. The defaults are TFLOP's."
@@ -31,7 +31,7 @@ class SwinConfig:
     window: int = 8
 
 
-FEATURE_LEVELS = ("none", "tags", "tags and boxes")  # what is given geometric features
+FEATURE_LEVELS = ("none", "tags", "tags and boxes")  # which inputs get geometric features
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class PointerConfig:
     @property
     def micro_batch(self) -> int:
         "How many tables to train on at once. At 768 pixels, each holds about 2 GB of Swin's activations."
-        return max(1, 4 * (768 // self.side) ** 2) if self.side else 10**6
+        if self.side:
+            return max(1, 4 * (768 // self.side) ** 2)
+        return 8 if self.width >= 512 else 10**6  # a narrow network takes any batch whole
 
 # %% ../../../nbs/lib/tables/pointer/model.ipynb #87af2056
 def sinusoidal_encoding(places: Tensor, shortest: float, longest: float, count: int = 8) -> Tensor:

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['SAME_PLACE', 'CANDIDATE_FEATURES', 'TOP_ROWS', 'UNKNOWN', 'TREES', 'DEPTH', 'LEARNING_RATE', 'SURE', 'candidates',
-           'holds', 'gaps_before', 'text_features', 'geometric_features', 'set_summary', 'candidate_features',
+           'holds', 'gaps_before', 'text_features', 'box_features', 'set_summary', 'candidate_features',
            'SeparatorClassifier', 'SeparatorEnsemble', 'in_range', 'end_to_end', 'chosen_separators', 'predicted_grids',
            'true_separators', 'separator_targets', 'joined_by_slot', 'least', 'header_row_features',
            'HeaderRowClassifier', 'with_doubled_rows', 'true_doubled_rows']
@@ -50,20 +50,20 @@ def gaps_before(spans: NDArray, across: NDArray) -> NDArray:
     nearest = np.where(in_line, end, -np.inf).max(axis=1)
     return np.where(np.isfinite(nearest), start - nearest, np.nan)
 
-# %% ../../../nbs/lib/tables/recogniser/separators.ipynb #0c43148c
+# %% ../../../nbs/lib/tables/recogniser/separators.ipynb #1370fe81
 def text_features(sample: Sample, cores: Cores) -> NDArray:
-    "(boxes, 7). Would a tall box's text have fitted on one line? Does it read like the rest of a sentence?"
+    "(boxes, 7): the share of digits, whether the text would fit on one line, and if it reads as a fragment."
     texts = ["".join(token for token in content if len(token) == 1) for content in sample.contents]
     letters, (heights, widths) = np.array([*map(len, texts)]), np.diff(cores)[..., 0]
     one_line = heights <= max(0.8, heights.min())
     unwrapped = letters * np.median((widths / letters)[one_line])
     room = widths + np.nan_to_num(gaps_before(cores[1], cores[0]), nan=2)
-    table_scores = [(t[0].islower(), t[0] in "([", t[-1] in ",-" or t[-1].islower(), " " in t) for t in texts]
+    wording = [(t[0].islower(), t[0] in "([", t[-1] in ",-" or t[-1].islower(), " " in t) for t in texts]
     wrapping = compressed(np.stack([unwrapped - widths, unwrapped - room], axis=1))
-    return np.column_stack([digit_shares(sample), wrapping, table_scores])
+    return np.column_stack([digit_shares(sample), wrapping, wording])
 
 
-def geometric_features(spans: NDArray, across: NDArray, gaps: NDArray, texts: NDArray) -> NDArray:
+def box_features(spans: NDArray, across: NDArray, gaps: NDArray, texts: NDArray) -> NDArray:
     "(boxes, features). The first three are also taken at their extremes."
     known = np.nan_to_num(gaps, nan=30)
     usual = np.median(gaps[known < 30]) if (known < 30).any() else 0
@@ -92,13 +92,13 @@ def set_summary(members: NDArray, features: NDArray) -> NDArray:
     np.maximum.at(most, rows, features[boxes, :3])
     return np.hstack([compressed(count), count / max(1, count.max()), means, least, most])
 
-# %% ../../../nbs/lib/tables/recogniser/separators.ipynb #3cc1fdce
+# %% ../../../nbs/lib/tables/recogniser/separators.ipynb #abae5a52
 def candidate_features(cores: Cores, axis: int, texts: NDArray) -> tuple[NDArray, NDArray]:
     "The candidates along an axis, and (candidates, CANDIDATE_FEATURES) numbers about them."
     spans, across = cores[axis], cores[1 - axis]
     places, gaps, (start, end) = candidates(spans), gaps_before(spans, across), spans.T
     features, at, steps = (
-        geometric_features(spans, across, gaps, texts),
+        box_features(spans, across, gaps, texts),
         places[:, None],
         np.diff(places, prepend=-9, append=end.max()),
     )
