@@ -105,8 +105,7 @@ def test_a_batch_at_the_papers_size_fits_a_24_gb_gpu():
         kept[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage()
         return tensor
 
-    with torch.device("meta"):
-        network = PointerNetwork(config)
+    network = PointerNetwork(config).to("meta")
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         inputs, targets = on_device(batch, "meta")
         losses(network(inputs, targets), targets, PointerLoss("gap"))

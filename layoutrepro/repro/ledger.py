@@ -49,7 +49,7 @@ def verdict(finding: Finding, smallest_effect: float, profile: str) -> tuple[str
         return "inconclusive", "the baseline is at the ceiling"
     return "not supported" if found.high < smallest_effect else "inconclusive", ""
 
-# %% ../../nbs/lib/repro/ledger.ipynb #2b9366e0
+# %% ../../nbs/lib/repro/ledger.ipynb #79051876
 FINDING_COLUMNS = [
     "claim",
     "dataset",
@@ -71,7 +71,7 @@ def write_ledger(out: Path) -> pd.DataFrame:
     findings = (
         (pd.concat(found) if found else pd.DataFrame())
         .reindex(columns=FINDING_COLUMNS)
-        .astype({"claim": str})
+        .astype({"claim": str, "verdict": object})
     )
     claims = read_claims()[["paper", "statement", "reported"]].reset_index()
     ledger = (
