@@ -17,7 +17,7 @@ from .generator.text import HEBREW_FACES
 from .images import Grey, PageSet, thumbnail
 from .reflections import LABELS, SHAPES
 
-# %% ../../nbs/lib/pages/synthetic.ipynb #0332cac6
+# %% ../../nbs/lib/pages/synthetic.ipynb #44c46820
 SCAN_SCALE = 2.2  # a page is then about 1,200 pixels high
 SETTINGS = {
     "clean": Book(
@@ -42,20 +42,21 @@ class Page(NamedTuple):
     book: str
 
 
-def random_book(setting: str, rng: np.random.Generator) -> Book:
-    "A new book in `setting`."
-    return replace(SETTINGS[check_choice("setting", setting, SETTINGS)], seed=int(rng.integers(16**8)))
+def random_book(setting: str | Book, rng: np.random.Generator) -> Book:
+    "A new book in `setting`, which is a name or a `Book` with limits of your own."
+    limits = setting if isinstance(setting, Book) else SETTINGS[check_choice("setting", setting, SETTINGS)]
+    return replace(limits, seed=int(rng.integers(16**8)))
 
 
 def page_of(book: Book, shape: str, rng: np.random.Generator) -> Page:
     "A new page of `book` that has `shape`."
     return Page(generate_page(shape, book, rng).image, shape, f"book-{book.seed:08x}")
 
-# %% ../../nbs/lib/pages/synthetic.ipynb #5ba7089a
+# %% ../../nbs/lib/pages/synthetic.ipynb #d03404be
 PAGES_PER_BOOK = 5
 
 
-def collection(setting: str, count: int, seed: int = 0, purpose: str = "corpus") -> Iterator[Page]:
+def collection(setting: str | Book, count: int, seed: int = 0, purpose: str = "corpus") -> Iterator[Page]:
     "`count` pages from new books."
     rng = np.random.default_rng([seed, *f"{setting} {purpose}".encode()])
     labels = rng.permutation(np.resize(LABELS, count)).tolist()

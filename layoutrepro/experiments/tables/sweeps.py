@@ -182,11 +182,11 @@ def table_rows(columns: Arrays) -> pd.DataFrame:
     rows = pd.DataFrame(columns).round(5)
     return rows.assign(table=rows.index, article=pd.factorize(rows.article)[0]) if "article" in rows else rows
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #ab91ac16
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #52febc3e
 BASELINE, GAP, RELEASED, UNIFORM = "cross-entropy", "GAP", "GAP as released", "as released, uniform weights"
 POINTER_ARMS = {  # the loss from which the search starts, and the seeds for the search and for the test
-    BASELINE: (PointerLoss(), 2, 16),
-    GAP: (PointerLoss("gap"), 2, 16),
+    BASELINE: (PointerLoss(), 2, 8),
+    GAP: (PointerLoss("gap"), 2, 8),
     RELEASED: (PointerLoss("gap_as_released", weight=8), 1, 6),
     UNIFORM: (PointerLoss("gap_as_released", alpha=1, weight=8), 1, 4),
     "GAP, shuffled": (PointerLoss("gap", shuffled=True), 1, 4),
