@@ -140,11 +140,11 @@ def readable(ledger: pd.DataFrame) -> pd.DataFrame:
     }
     return pd.DataFrame(columns)
 
-# %% ../../nbs/lib/repro/ledger.ipynb #9ae51b90
+# %% ../../nbs/lib/repro/ledger.ipynb #6b4856c8
 HEADLINES = {  # each claim, and the data sets on which the README quotes it
-    "flips-over-binary": "clean",
-    "masking-over-binary": "clean",
-    "both-over-flips": "clean",
+    "both-over-binary": "generated-clean",
+    "flips-over-binary": "generated-clean",
+    "masking-over-binary": "generated-clean",
     "masking-resists-shortcut": "planted",
     "convnext-over-resnet": "varied",
     "table-errors-within-2": "true structure",
