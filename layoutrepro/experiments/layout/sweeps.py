@@ -204,7 +204,7 @@ def tune_ablation(pages: Pages, setting: str) -> Tuned:
     arms = ABLATION_ARMS | {"masking": reading._replace(augmentation="none"), "both": reading}
     return Tuned(arms, *searched(arms), readings[readings.step == recipe.steps])
 
-# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #bdec1513
+# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #4c89d4ed
 def ablation_settings(experiment: Experiment) -> list[str]:
     return ["clean"] if experiment.profile == "full" else list(SETTINGS)
 
@@ -216,7 +216,7 @@ def ablation_rows(pages: Pages, setting: str) -> pd.DataFrame:
         arms, searches, *_ = tune_ablation(pages, setting if setting in SETTINGS else "clean")
     planned = [
         pages.plan(setting, name, arm, replace(recipe, rate=best(searches[name])), seed)
-        for seed in experiment.seeds(3, paper=5)
+        for seed in experiment.seeds(5)
         for name, arm in arms.items()
     ]
     real = real_pages_by_kind(experiment.data if setting in SETTINGS else None)
