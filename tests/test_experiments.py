@@ -9,34 +9,22 @@ from conftest import write_pubtables
 from layoutrepro.core.parallel import run_all
 from layoutrepro.core.training import Schedule
 from layoutrepro.experiments.layout import sweeps as layout_sweeps
+from layoutrepro.experiments.layout.ablation import ablation, masking_readings, tune_ablation
+from layoutrepro.experiments.layout.plans import ABLATION_ARMS, PAGE_COUNTS, READINGS, Pages, final_accuracy
 from layoutrepro.experiments.layout.router import router_ablation
 from layoutrepro.experiments.layout.runs import training_copies
-from layoutrepro.experiments.layout.sweeps import (
-    ABLATION_ARMS,
-    PAGE_COUNTS,
-    READINGS,
-    Pages,
-    ablation,
-    final_accuracy,
-    flip_controls,
-    learning_curves,
-    masking_readings,
-    planted_shortcut,
-    tune_ablation,
-)
+from layoutrepro.experiments.layout.sweeps import flip_controls, learning_curves, planted_shortcut
+from layoutrepro.experiments.tables.pointer import POINTER_ARMS, pointer_runs, tune_pointer_losses
 from layoutrepro.experiments.tables.runs import new_network, trained_weights
 from layoutrepro.experiments.tables.sweeps import (
     BASELINE,
     GAP,
     PAIR,
-    POINTER_ARMS,
     VARIANTS,
     baselines,
     features_plan,
     image_plan,
     pairs_plan,
-    pointer_runs,
-    tune_pointer_losses,
     variants_plan,
 )
 from layoutrepro.pages.masking import binarise, separator_mask

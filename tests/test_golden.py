@@ -19,9 +19,9 @@ import pytest
 from layoutrepro.core.device import Hardware
 from layoutrepro.core.io import PACKAGE
 from layoutrepro.core.training import Schedule
+from layoutrepro.experiments.layout.plans import COSTS
 from layoutrepro.experiments.layout.router import router_weights
 from layoutrepro.experiments.layout.runs import AUGMENTATIONS, LayoutRun, generate_pages, train_and_test
-from layoutrepro.experiments.layout.sweeps import COSTS
 from layoutrepro.experiments.tables.runs import (
     PointerRun,
     end_to_end_test,

@@ -84,3 +84,7 @@ def normalise_background(small: Grey) -> Grey:
     return ~np.asarray(
         cv2.convertScaleAbs(ink, alpha=150 / max(FAINTEST, grey_quantile(ink, 0.5, GRAIN))), np.uint8
     )
+
+# %% ../../nbs/02_masking.ipynb #8d834f20
+PREPROCESSING["binary, normalised"] = lambda small: binarise(normalise_background(small))
+PREPROCESSING["mask, normalised"] = lambda small: separator_mask(normalise_background(small))

@@ -26,7 +26,7 @@ from layoutrepro.pages.backbones import (
     split_frozen,
 )
 
-# %% ../../nbs/03_fine_tuning.ipynb #0986fc4e
+# %% ../../nbs/03_fine_tuning.ipynb #b9edcb8a
 @dataclass(frozen=True)
 class Recipe:
     "How to fine-tune. The defaults have the paper's size: 224 pixels, and every layer."
@@ -40,6 +40,7 @@ class Recipe:
     head_rate: float = 3e-3
     steps: int = 150
     rate: float = 2e-4
+    free_batch_norms: bool = False
 
 
 REDUCED = Recipe(side=96, frozen_layers=7)  # the stem and the first six blocks stay frozen
@@ -87,7 +88,7 @@ def new_classifier(recipe: Recipe, classes: int, hardware: Hardware) -> Classifi
     speed_up_dense(network)
     return Classifier(network.to(hardware.device, memory_format=torch.channels_last), recipe.side, hardware)
 
-# %% ../../nbs/03_fine_tuning.ipynb #94a29963
+# %% ../../nbs/03_fine_tuning.ipynb #9340b649
 def shuffled_batches(pages: int, batch: int, steps: int) -> Tensor:
     "(steps, batch) page numbers, going through all the pages before any comes again."
     epochs = [torch.randperm(pages) for _ in range(steps * batch // pages + 1)]
@@ -103,10 +104,14 @@ def train_stage(
     learning_rate: float,
     hardware: Hardware,
     after_step: Callable[[int], None] | None = None,
+    free_batch_norms: bool = False,
 ) -> list[float]:
     "Train the parameters of `part` that are not frozen, and return the loss at each step."
-    # Frozen modules and batch norms stay in evaluation mode.
-    modes = {m: learning(m) != {False} and not isinstance(m, nn.BatchNorm2d) for m in part.modules()}
+    # Frozen modules stay in evaluation mode, and so do batch norms that are not free.
+    modes = {
+        m: learning(m) != {False} and (free_batch_norms or not isinstance(m, nn.BatchNorm2d))
+        for m in part.modules()
+    }
     learners = [parameter for parameter in part.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(learners, learning_rate, weight_decay=0.05, fused=True)
     balance = 1 / targets.bincount()[targets]
@@ -130,7 +135,7 @@ def train_stage(
             after_step(step + 1)
     return losses.tolist()
 
-# %% ../../nbs/03_fine_tuning.ipynb #af291cee
+# %% ../../nbs/03_fine_tuning.ipynb #22d65d4a
 def fit(
     classifier: Classifier,
     pages: NDArray,
@@ -153,7 +158,9 @@ def fit(
 
     freeze(network, recipe.frozen_layers)
     batches = shuffled_batches(len(pages), recipe.batch, recipe.steps)
-    classifier.losses += train_stage(late, middle, targets, batches, recipe.rate, hardware, after_step)
+    classifier.losses += train_stage(
+        late, middle, targets, batches, recipe.rate, hardware, after_step, recipe.free_batch_norms
+    )
 
 
 def fine_tune(

@@ -4,7 +4,7 @@
 __all__ = ['ROUTER_ARMS', 'SHORT', 'ROUTER_CONFIGS', 'router_test_pages', 'routed_rows', 'shipped_router', 'router_weights',
            'router_ablation']
 
-# %% ../../../nbs/lib/experiments/layout/router.ipynb #d025568f
+# %% ../../../nbs/lib/experiments/layout/router.ipynb #fd2bba99
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
@@ -17,8 +17,8 @@ from ...core.cache import Arrays, task
 from ...core.device import Hardware, best_hardware
 from ...core.io import PAGE_MODELS, ROUTER, model_digest
 from ...core.parallel import run_all
+from .ablation import real_pages_by_kind
 from .metrics import predictions
-from .sweeps import real_pages_by_kind
 from ...pages.generator.scanning import archive_pages
 from ...pages.images import PageSet
 from ...pages.reflections import ALL_LABELS, ROUTER_SHAPES

@@ -68,11 +68,11 @@ def disagreement(rows: pd.DataFrame) -> Estimate:
     )
     return estimate_share(counts.set_index(["seed", "article"])[["hit", "n"]], len(rows))
 
-# %% ../../../nbs/lib/experiments/tables/scorers.ipynb #c73a036a
+# %% ../../../nbs/lib/experiments/tables/scorers.ipynb #a2fb690e
 @task("recogniser-test", version=1)
 def recogniser_test(corpus: Corpus, weights_digest: str) -> Arrays:
     "Columns with a row for each table, kind of box and method. A refused table scores as an empty one."
-    read = read_corpus(replace(corpus, most=(0, corpus.most[1])), "word")
+    read = read_corpus(replace(corpus, most=(0, corpus.most[1]), level="word"))
     tests, rows = (table for table in read if isinstance(table, Sample) and table.split == "val"), []
     for some in chunks(enumerate(islice(tests, corpus.most[1])), 256):
         for level in LEVELS:

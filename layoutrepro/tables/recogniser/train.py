@@ -4,9 +4,9 @@
 __all__ = ['TRAINERS', 'RecogniserConfig', 'training_samples', 'with_targets', 'separator_loss', 'trained_header_rows',
            'trained_separators', 'trained_decoder', 'trained_part', 'trained_recogniser', 'make_recogniser']
 
-# %% ../../../nbs/lib/tables/recogniser/train.ipynb #bca246fe
+# %% ../../../nbs/lib/tables/recogniser/train.ipynb #9225f140
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -52,10 +52,10 @@ class RecogniserConfig:
     network_schedule: Schedule = Schedule(16_000, 8, 2e-3)
     separator_schedule: Schedule = Schedule(4500, 32, 3e-3, betas=(0.9, 0.999), weight_decay=0.2)
 
-# %% ../../../nbs/lib/tables/recogniser/train.ipynb #63a0f1ab
+# %% ../../../nbs/lib/tables/recogniser/train.ipynb #2a266dc3
 def training_samples(config: RecogniserConfig) -> Iterator[Sample]:
     rng = np.random.default_rng(0)
-    for words in read_corpus(config.corpus, "word"):
+    for words in read_corpus(replace(config.corpus, level="word")):
         if (
             isinstance(words, Sample)
             and (for_tuning(words) if config.corpus.tuning else words).split == "train"
