@@ -59,52 +59,78 @@ def reproduce(
     print("Ledger:", ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
     print(f"See ledger.csv, figures/ and notebooks/ in {folder}")
 
-# %% ../nbs/lib/cli.ipynb #2382175a
+# %% ../nbs/lib/cli.ipynb #b80995ad
 @app.command()
 def score(
     pred: Annotated[
-        Path, Argument(metavar="PRED", help="Predictions: a JSON file, or a folder of HTML files.")
+        Path,
+        Argument(metavar="PRED", help="Predictions: JSON, JSON lines, a document, or a folder of documents."),
     ],
-    truth: Annotated[
-        Path, Argument(metavar="TRUTH", help="The true tables, in either form or as PubTabNet's JSON lines.")
-    ],
-    out: Annotated[Path, Option(metavar="CSV", help="Where to write a row for each table.")] = Path(
+    truth: Annotated[Path, Argument(metavar="TRUTH", help="The true tables, in any of those forms.")],
+    out: Annotated[Path, Option(metavar="CSV", help="Where to write a row for each true table.")] = Path(
         "scores.csv"
     ),
+    plain: Annotated[bool, Option("--plain", help="Ignore sections and inline tags.")] = False,
     reference: Annotated[bool, Option("--reference", help="TEDS as PubTabNet's scorer gives it.")] = False,
+    gap_paper: Annotated[
+        bool, Option("--gap-paper", help="All three as the GAP authors' scripts give them.")
+    ] = False,
 ) -> None:
     """Score predicted tables with TEDS, TEDS-S and Position Accuracy.
 
-    A missing or unreadable prediction scores 0. A table may have up to 6,000 cells.
-    The exit status is 1 if a true table cannot be read.
+    A document may be HTML, Markdown, DocTags or OTSL, and may hold several tables. A missing or unreadable
+    prediction scores 0. A table may have up to 6,000 cells. The exit status is 1 if a true table
+    cannot be read.
     """
-    from layoutrepro.tables.scoring import score_files, summary
+    from layoutrepro.tables.scoring import score_files
 
-    scores, without_truth = score_files(pred, truth, out, reference)
-    print(summary(scores, without_truth))
-    print(f"Wrote {out}")
-    if any(row.cells is None for row in scores):
+    chosen = [
+        name
+        for name, is_on in {"plain": plain, "reference": reference, "gap-paper": gap_paper}.items()
+        if is_on
+    ]
+    if len(chosen) > 1:
+        raise UserError("Give only one of --plain, --reference and --gap-paper.")
+    scored = score_files(pred, truth, out, *chosen)
+    print(f"{scored}\nWrote {out}")
+    if any(row.cells is None for row in scored.rows):
         raise typer.Exit(1)
 
-# %% ../nbs/lib/cli.ipynb #d33e9e79
+# %% ../nbs/lib/cli.ipynb #660ac6b2
 @app.command()
 def recognise(
-    tables: Annotated[Path, Argument(metavar="TABLES", help="JSON lines in PubTabNet's format.")],
-    out: Annotated[Path, Option(metavar="JSON", help="Where to write {filename: html}.")] = Path("pred.json"),
+    tables: Annotated[
+        Path,
+        Argument(metavar="FILE", help="A PDF; Tesseract's TSV, hOCR or ALTO; or PubTabNet's JSON lines."),
+    ],
+    out: Annotated[Path, Option(metavar="OUT", help="Where to write: a .json, .html or .csv file.")] = Path(
+        "pred.json"
+    ),
+    page: Annotated[int | None, Option(metavar="N", min=1, help="The table's page, from 1.")] = None,
+    area: Annotated[
+        str | None,
+        Option(
+            metavar="LEFT,TOP,RIGHT,BOTTOM",
+            help="The table's place, from the page's top left; in points for a PDF.",
+        ),
+    ] = None,
+    origin: Annotated[
+        str | None, Option(metavar="CORNER", help="For JSON lines: top-left, or bottom-left if y points up.")
+    ] = None,
 ) -> None:
-    """Turn each table's text boxes into HTML.
+    """Turn a table's words into rows and columns.
 
-    Only `filename` and `html.cells` are read, and the cells may come in any order. A box may hold a
-    cell, a line or a word, and a table up to 6,000. The exit status is 1 if a line was skipped.
+    In JSON lines, a box is left, top, right and bottom, and may hold a cell, a line or a word.
+    A table may have up to 6,000 boxes. The exit status is 1 if a line was skipped.
     """
     from layoutrepro.tables.recognition import recognise_file
 
-    written, skipped = recognise_file(tables, out)
-    print(f"Recognised {written:,} tables, and skipped {skipped:,}. Wrote {out}")
+    written, skipped = recognise_file(tables, out, page, area, origin)
+    print(f"Recognised {written:,} table{'s' * (written != 1)}, and skipped {skipped:,}. Wrote {out}")
     if skipped:
         raise typer.Exit(1)
 
-# %% ../nbs/lib/cli.ipynb #c8d8ddb5
+# %% ../nbs/lib/cli.ipynb #ad5bdd23
 @app.command()
 def classify(
     paths: Annotated[
@@ -119,7 +145,9 @@ def classify(
     model: Annotated[
         Path | None, Option("--model", metavar="MODEL", help="A model from `train`, in place of the router.")
     ] = None,
-    report: Annotated[Path | None, Option(metavar="HTML", help="Also write a contact sheet.")] = None,
+    report: Annotated[
+        Path | None, Option(metavar="HTML", help="Also write a report for reviewing the pages.")
+    ] = None,
     books: Annotated[
         Path | None, Option(metavar="CSV", help="Also write counts for each book folder.")
     ] = None,
@@ -127,14 +155,15 @@ def classify(
 ) -> None:
     """Sort scanned pages by their layout.
 
-    It reads JPEG, PNG, TIFF, JPEG 2000, WebP, BMP, GIF and PDF, up to 600 million pixels a page. Run the same
-    command again to resume. The exit status is 1 if a page could not be read.
+    It reads JPEG, PNG, TIFF, JPEG 2000, WebP, AVIF, BMP, GIF, PNM and PDF, up to 600 million pixels a page.
+    Run the same command again to resume; your corrections to the CSV are kept.
+    The exit status is 1 if a page could not be read.
     """
     from layoutrepro.pages import archive
 
     found = archive.classify(paths, out, model, report, books, scheduler)
-    for path, page, *_, error in found.first_errors[:5]:
-        print(f"Cannot read {path}, page {page}: {error}", file=sys.stderr)
+    for row in found.first_errors:
+        print(f"Cannot read {row.path}, page {row.page}: {row.error}", file=sys.stderr)
     print(f"{found}\nWrote {', '.join(str(file) for file in (out, report, books) if file)}")
     if found.errors:
         raise typer.Exit(1)

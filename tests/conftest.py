@@ -6,14 +6,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from distributed import LocalCluster
 from hypothesis import settings
-from PIL import Image
+from PIL import Image, ImageOps
 
 from layoutrepro.pages.reflections import label_of
-from layoutrepro.pages.synthetic import collection
+from layoutrepro.pages.synthetic import collection, page_of, random_book
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -103,3 +104,20 @@ def still_running(processes):
             break
         time.sleep(0.1)
     return processes
+
+
+@pytest.fixture
+def page():
+    "A generated page whose shape is L."
+    rng = np.random.default_rng(0)
+    return Image.fromarray(page_of(random_book("clean", rng), "L", rng).image).resize((640, 896), Image.BOX)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, page):
+    "The folder `scans`, in a new current folder. It holds an image, and a PDF of three pages."
+    monkeypatch.chdir(tmp_path)
+    (folder := Path("scans")).mkdir()
+    page.save(folder / "a.jpg")
+    page.save(folder / "b.pdf", save_all=True, append_images=[ImageOps.mirror(page)] * 2)
+    return folder

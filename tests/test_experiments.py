@@ -22,7 +22,6 @@ from layoutrepro.experiments.tables.sweeps import (
     PAIR,
     VARIANTS,
     baselines,
-    features_plan,
     image_plan,
     pairs_plan,
     variants_plan,

@@ -1,6 +1,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from conftest import cases
@@ -154,3 +155,12 @@ def test_off_the_cpu_no_value_is_waited_for(form):
     scores, target, positions = (tensor.to("meta") for tensor in padded_batch(3.0))  # these have no values
     gap_loss(scores.requires_grad_(), target, positions, form=form).backward()
     assert scores.grad.shape == scores.shape
+
+
+def test_targets_and_positions_may_be_numpy_arrays():
+    scores, target, positions = torch.randn(1, 2, 3), np.array([[0, 2]]), np.array([[[0, 0], [0, 1], [1, 0]]])
+    assert gap_loss(scores, target, positions) == gap_loss(
+        scores, torch.tensor(target), torch.tensor(positions)
+    )
+    with pytest.raises(UserError, match="torch.Tensor"):
+        gap_loss(scores.numpy(), target, positions)

@@ -38,17 +38,13 @@ from layoutrepro.pages.training import TOY
 from layoutrepro.tables.pointer.dataset import Corpus, describe_dataset
 from layoutrepro.tables.pointer.model import PointerConfig, SwinConfig
 from layoutrepro.tables.pointer.train import PointerLoss
-from layoutrepro.tables.recogniser import train as recogniser_training
-from layoutrepro.tables.recogniser.separators import true_doubled_rows
-from layoutrepro.tables.recogniser.train import TRAINERS, RecogniserConfig, trained_part
+from layoutrepro.tables.recogniser.train import RecogniserConfig, recogniser_weights
 
 GOLDEN = Path(__file__).parent / "cases" / "golden.json"
 CORPUS = Corpus(most=(6, 3), images=True)
 CONFIG = PointerConfig(16, 1, 2, SwinConfig(32, 4, 8, (1,), (1,), 4), "tags and boxes")
 POINTER_RUN = PointerRun(CORPUS, CONFIG, Schedule(4, 3, 1e-2), 0, Hardware(), PointerLoss("gap"))
-RECOGNISER_CONFIG = RecogniserConfig(
-    Corpus(most=(20, 0)), 3, replace(CONFIG, image=None), Schedule(3, 2, 1e-2), Schedule(3, 8, 1e-2)
-)
+RECOGNISER_CONFIG = RecogniserConfig(Corpus(most=(6, 0)), 3, ((8, 1),) * 3, Schedule(3, 1000, 1e-2))
 
 
 def layout_run(augmentation, preprocessing, **more):
@@ -66,7 +62,11 @@ CASES = {
     **{f"{setting} pages": (generate_pages, setting, 8, 0, "train") for setting in (*SETTINGS, "planted")},
     **{f"augmentation: {name}": layout_run(name, ("binary", "mask", "inverted")) for name in AUGMENTATIONS},
     "active learning": layout_run("flips", ("mask",), acquisition="entropy", budgets=(2, 4)),
-    "router": (router_weights, RouterConfig(steps=2, batch=8, held_out=2, learning_rate=1e-3), Hardware()),
+    "router": (
+        router_weights,
+        RouterConfig(steps=2, batch=8, held_out=2, learning_rate=1e-3, scenes=False),
+        Hardware(),
+    ),
     "data set": (describe_dataset, CORPUS),
     "pointer weights": (trained_weights, POINTER_RUN),
     "fine-tuned pointer": (
@@ -74,14 +74,14 @@ CASES = {
         replace(POINTER_RUN, loss=PointerLoss("gap_as_released", shuffled=True), start=POINTER_RUN),
     ),
     **{test.task_name: (test, POINTER_RUN) for test in (end_to_end_test, pointer_test, gradient_test)},
-    **{f"recogniser {part}": (trained_part, part, RECOGNISER_CONFIG) for part in TRAINERS},
+    "recogniser": (recogniser_weights, RECOGNISER_CONFIG, Hardware()),
+    "router with scenes": (
+        router_weights,
+        RouterConfig(steps=2, batch=32, held_out=2, learning_rate=1e-3),
+        Hardware(),
+    ),
     "shipped recogniser": (recogniser_test, Corpus(most=(0, 6)), ""),
 }
-
-
-def some_doubled(*table):
-    "No generated table has a row that counts twice, so we pretend that those with several tall cells do."
-    return [(features, features[1] > 1) for features, _ in true_doubled_rows(*table)]
 
 
 def sketch(arrays):
@@ -105,8 +105,7 @@ def is_pinned(library):
     reason="other versions of these libraries draw other pages, and have other cache keys",
 )
 @pytest.mark.parametrize("name", CASES)
-def test_a_task_does_what_its_version_did(name, empty_cache, monkeypatch):
-    monkeypatch.setattr(recogniser_training, "true_doubled_rows", some_doubled)
+def test_a_task_does_what_its_version_did(name, empty_cache):
     function, *arguments = CASES[name]
     golden, found = json.loads(GOLDEN.read_text()), sketch(function(*arguments))
     if os.environ.get("LAYOUTREPRO_RECORD") and golden.get(name, {}).get("version") != function.task_version:

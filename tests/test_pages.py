@@ -124,7 +124,7 @@ def test_labels_as_spreadsheets_save_them(tmp_path, text):
     (tmp_path / "pages" / "a.jpg").touch()
     (tmp_path / "pages" / "labels.csv").write_bytes(text.encode())
     assert read_real_pages(tmp_path).to_numpy().tolist() == [
-        [tmp_path / "pages" / "a.jpg", "L", "L", "original", "007", 0]
+        [tmp_path / "pages" / "a.jpg", "L", "L", "original", "007", 0, ""]
     ]
 
 

@@ -88,8 +88,14 @@ def test_every_claim_is_measured():
 
 LAYERS = [  # from the bottom up, by the start of a module's name
     ["core"],
-    [f"pages.{m}" for m in ("reflections", "images", "masking", "backbones", "training", "active")]
-    + [f"tables.{m}" for m in ("grid", "markup", "otsl", "plotting", "teds", "position", "gap")],
+    [
+        f"pages.{m}"
+        for m in ("reflections", "images", "tiff", "pdf", "masking", "backbones", "training", "active")
+    ]
+    + [
+        f"tables.{m}"
+        for m in ("grid", "markup", "otsl", "documents", "conventions", "plotting", "teds", "position", "gap")
+    ],
     [
         "pages.synthetic",
         "pages.generator",

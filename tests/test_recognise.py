@@ -1,5 +1,6 @@
 "Reading annotated tables as they really come, and recognising them."
 
+import csv
 import json
 import tarfile
 import tracemalloc
@@ -9,18 +10,25 @@ from pathlib import Path
 from random import Random
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
-from conftest import run, write_pubtables
+from conftest import cases, run, write_pubtables
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+from pypdfium2 import PdfDocument
 
 from layoutrepro.core.errors import UserError
-from layoutrepro.tables.data.sample import Box, Sample, make_sample
+from layoutrepro.experiments.tables.scorers import icdar_samples
+from layoutrepro.tables.data.pdf import read_pdf_table
+from layoutrepro.tables.data.sample import Box, Sample, make_sample, with_bounds
 from layoutrepro.tables.grid import cell_positions
 from layoutrepro.tables.markup import from_html, to_html
 from layoutrepro.tables.pointer.dataset import real_corpora
 from layoutrepro.tables.pubtables import content_of, members, read_pubtables
 from layoutrepro.tables.pubtabnet import read_json_lines
 from layoutrepro.tables.recognition import recognise, recognise_file
+from layoutrepro.tables.scoring import score_tables
 from layoutrepro.tables.teds import teds
 from layoutrepro.tables.typesetting import generated_table
 
@@ -164,3 +172,148 @@ def test_recognise_overwrites_only_its_own_output(tmp_path):
     with pytest.raises(UserError, match="not as this command writes it"):
         recognise_file(lines, truth)
     assert [recognise_file(lines, tmp_path / "pred.json") for _ in range(2)] == [(1, 0)] * 2
+
+
+def texts_of(html):
+    return [[cell.text for cell in row] for row in from_html(html).rows]
+
+
+def line_of(boxes, **more):
+    return json.dumps(
+        {"filename": "a.png", "html": {"cells": [{"tokens": list(text), "bbox": box} for text, box in boxes]}}
+        | more
+    )
+
+
+@pytest.mark.parametrize("case", cases("boxes"), ids=lambda case: case["name"])
+def test_boxes_as_people_have_them(tmp_path, case):
+    (tmp_path / "in.jsonl").write_text(line_of(case["boxes"]))
+    done = run("layoutrepro", "recognise", "in.jsonl", *case["options"], cwd=tmp_path)
+    if case["rows"]:
+        assert texts_of(json.loads((tmp_path / "pred.json").read_text())["a.png"]) == case["rows"]
+    else:
+        assert (
+            done.returncode == 2
+            and "width and height" in done.stderr
+            and not (tmp_path / "pred.json").exists()
+        )
+
+
+def test_fintabnet_has_y_pointing_up_and_several_tables_to_a_file(tmp_path):
+    [case] = (case for case in cases("boxes") if case["options"])
+    lines = [
+        line_of(case["boxes"], filename="a/page_1.pdf", table_id=number, bbox=[0, 0, 9, 9])
+        for number in (7, 8)
+    ]
+    (file := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    found = dict(recognise(read_json_lines(str(file), boxes_only=True)))
+    assert (
+        list(found) == ["a/page_1.pdf#7", "a/page_1.pdf#8"]
+        and texts_of(found["a/page_1.pdf#7"]) == case["rows"]
+    )
+
+
+@pytest.mark.parametrize("degrees", [-2, 1, 3])
+def test_a_skewed_table_scores_as_a_level_one(degrees):
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    level, skewed = [generated_table(n, "val", "word") for n in range(20)], []
+    for table in level:
+        corners = table.bounds[:, [[0, 1], [2, 1], [2, 3], [0, 3]]] @ [[cos, sin], [-sin, cos]]
+        skewed.append(with_bounds(table, np.hstack([corners.min(axis=1), corners.max(axis=1)])))
+    one, other = (
+        np.mean([teds(html, to_html(t.table)) for (_, html), t in zip(recognise(tables), level)])
+        for tables in (level, skewed)
+    )
+    assert other > one - 0.03 > 0.85
+
+
+ROWS = [
+    ["Press", "Notes", "Pages"],
+    ["Venice", "Set in two columns. Bound later", "=1+1"],
+    ["Lyon", "Large <type>", "-64"],
+]
+WORDS = [
+    ("Press", 0, 0),
+    ("Notes", 80, 0),
+    ("Pages", 220, 0),
+    ("Venice", 0, 14),
+    ("Set in two columns.", 80, 14),
+    ("=1+1", 220, 14),
+]
+WORDS += [("Bound later", 80, 26), ("Lyon", 0, 40), ("Large <type>", 80, 40), ("-64", 220, 40)]
+
+
+@pytest.fixture
+def pdf(tmp_path):
+    "An empty page, then a page with a caption and a ruled table whose top left is at (50, 100)."
+    with matplotlib.rc_context({"pdf.fonttype": 42}), PdfPages(file := tmp_path / "report.pdf") as pages:
+        pages.savefig(Figure())
+        ax = Figure((400 / 72, 300 / 72)).add_axes(
+            (0, 0, 1, 1), xlim=(-50, 350), ylim=(200, -100), frameon=False, xticks=[], yticks=[]
+        )
+        for text, x, y in [*WORDS, ("Table 1: a caption", 0, -40)]:
+            ax.text(x, y + 9, text, size=10, family="DejaVu Sans")
+        ax.hlines([-2, 12.5, 38.5, 53], -5, 260, "black", linewidth=0.5)
+        ax.vlines([-5, 72, 212, 260], -2, 53, "black", linewidth=0.5)
+        pages.savefig(ax.figure)
+    return file
+
+
+def test_a_pdf_to_json_html_and_csv(pdf, tmp_path):
+    for name in ("t.json", "t.HTML", "t.csv") * 2:
+        assert recognise_file(pdf, tmp_path / name, page=2, area="40,90,320,160") == (1, 0)
+    assert (
+        texts_of(json.loads((tmp_path / "t.json").read_text())["report.pdf"])
+        == ROWS
+        == texts_of((tmp_path / "t.HTML").read_text("utf-8"))
+    )
+    written = list(csv.reader((tmp_path / "t.csv").read_text("utf-8-sig").splitlines()))
+    assert written == [[text.replace("=", "'=") for text in row] for row in ROWS]
+    (tmp_path / "t.csv").write_text("my,own\n")
+    with pytest.raises(UserError, match="not as this command writes it"):
+        recognise_file(pdf, tmp_path / "t.csv", page=2)
+
+
+@pytest.mark.parametrize(
+    ("rotation", "area"),
+    [
+        (0, (30, 70, 310, 140)),
+        (90, (130, 30, 200, 310)),
+        (180, (70, 130, 350, 200)),
+        (270, (70, 70, 140, 350)),
+    ],
+)
+def test_an_area_is_on_the_page_as_it_is_shown(pdf, tmp_path, rotation, area):
+    with PdfDocument(pdf) as opened:
+        opened[1].set_cropbox(10, 10, 390, 280)
+        opened[1].set_rotation(rotation)
+        opened.save(turned := tmp_path / "turned.pdf")
+    sample = read_pdf_table(turned, 2, area)
+    assert texts_of(dict(recognise([sample]))["turned.pdf"]) == ROWS
+    level = sample.rules[np.ptp(sample.rules[:, ::2], axis=1) > 100, 1]
+    assert np.allclose(np.unique(level.round()) - level.min(), [0, 14.5, 40.5, 55], atol=1.5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"page": 1}, "OCR"),
+        ({}, "has 2 pages"),
+        ({"page": 3}, "no page 3"),
+        ({"page": 2, "area": "0,0,9,9"}, "no text in that area"),
+        ({"area": "9,9,1,1"}, "An area is"),
+    ],
+)
+def test_a_pdf_that_gives_no_table_says_why(pdf, tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        recognise_file(pdf, tmp_path / "t.json", **options)
+
+
+def test_the_recogniser_on_real_pdfs(real_data):
+    samples = list(icdar_samples(real_data / "tables" / "icdar2013"))
+    scored = score_tables(
+        {str(n): html for n, (_, html) in enumerate(recognise(samples))},
+        {str(n): to_html(s.table) for n, s in enumerate(samples)},
+        "plain",
+    )
+    assert np.mean([row.teds for row in scored.rows]) > 0.98

@@ -1,6 +1,7 @@
 "The shipped router, and models trained on a user's pages."
 
 import json
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -11,10 +12,12 @@ from safetensors.numpy import save_file
 from layoutrepro.core.errors import UserError
 from layoutrepro.core.io import RECOGNISER, SHIPPED, model_settings
 from layoutrepro.pages.archive import classify
-from layoutrepro.pages.data.labels import held_out, read_labelled_pages, read_real_pages
+from layoutrepro.pages.data.labelled import held_out, read_labelled_pages
+from layoutrepro.pages.data.labels import read_real_pages
 from layoutrepro.pages.generator.scanning import archive_pages
 from layoutrepro.pages.reflections import FLIPS, class_of, flip_image, flip_shape
-from layoutrepro.pages.routing import load_page_model, route
+from layoutrepro.pages.router.model import route_of
+from layoutrepro.pages.routing import load_page_model, route, save_page_model
 from layoutrepro.pages.teaching import train
 from layoutrepro.pages.training import TOY
 from layoutrepro.tables.recogniser.model import load_recogniser, save_recogniser
@@ -122,6 +125,11 @@ def test_bad_labelled_pages_are_named_and_nothing_is_written(labelled, tmp_path)
     (labelled / "print" / "copy.png").write_bytes(b"")
     with pytest.raises(UserError, match="copy.png: the file is empty"):
         train(labelled, tmp_path / "model")
+    (labelled / "print" / "copy.png").rename(labelled / "print" / "photo.heic")
+    with pytest.raises(UserError, match="not in a format that we read: 1 .heic"):
+        train(labelled, tmp_path / "model")
+    with pytest.raises(UserError, match="Cannot write"):
+        train("not read yet", notes / "model")
     assert notes.read_text() == "mine" and not (tmp_path / "model").exists()
 
 
@@ -143,3 +151,17 @@ def test_the_shipped_recogniser_is_saved_as_it_was_read(tmp_path):
         model_settings(RECOGNISER, ["table recogniser"])["trained_on"],
     )
     assert file.read_bytes() == RECOGNISER.read_bytes()
+
+
+def test_a_router_from_the_first_release_takes_each_scan_as_it_is_stored(pages, tmp_path):
+    router = load_page_model()
+    released = {
+        name: w
+        for name, w in router.weights.items()
+        if name.startswith(("filters", "biases", "head", "offsets"))
+    }
+    save_page_model(
+        replace(router, weights=released), file := tmp_path / "model", "the tensors that 0.1.0 stored"
+    )
+    for small in (pages[0].image, ~pages[0].image, pages[0].image.T):
+        assert route(small, file) == route_of(router.probabilities(small), router.classes)

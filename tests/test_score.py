@@ -4,13 +4,22 @@ import os
 import shutil
 from unittest.mock import Mock
 
+import numpy as np
+import pandas as pd
 import pytest
-from conftest import run
+from conftest import cases, run
 
 from layoutrepro.core.errors import UserError
 from layoutrepro.core.io import PACKAGE
 from layoutrepro.tables import scoring
-from layoutrepro.tables.scoring import score_files, score_tables, summary
+from layoutrepro.tables.documents import tables_in
+from layoutrepro.tables.markup import from_html, to_html
+from layoutrepro.tables.otsl import from_otsl, to_otsl
+from layoutrepro.tables.pubtables import read_pubtables
+from layoutrepro.tables.pubtabnet import read_json_lines
+from layoutrepro.tables.recognition import recognise
+from layoutrepro.tables.scoring import score_files, score_tables
+from layoutrepro.tables.teds import teds
 
 TRUE = "<html><body><table><tbody><tr><td>é.25</td><td>é.26</td></tr></tbody></table></body></html>"
 SWAPPED = "<table><tr><td>é.26</td><td>é.25</td></tr></table>"
@@ -57,12 +66,12 @@ def test_folders_in_any_declared_encoding_pair_with_json(tmp_path, encoding):
     for litter in ("._A.HTM", "Thumbs.db", "A.html.bak"):
         (folder / litter).write_bytes(b"\0\xff")
     true = saved(tmp_path / "true.json", {"a.png": TRUE}, "utf-8" if declared else encoding)
-    assert score_files(folder, true, tmp_path / "out.csv") == ([("a.png", 0.875, 1, 0, 2, "")], [])
+    assert score_files(folder, true, tmp_path / "out.csv") == ([("a.png", 0.875, 1, 0, 2, "")], [], [])
 
 
 def test_an_undeclared_encoding_is_named_rather_than_misread(tmp_path):
     (tmp_path / "a.html").write_text(TRUE, encoding="cp1252")
-    [score], _ = score_files(tmp_path, saved(tmp_path / "t.json", {"a": TRUE}), tmp_path / "out.csv")
+    [score], *_ = score_files(tmp_path, saved(tmp_path / "t.json", {"a": TRUE}), tmp_path / "out.csv")
     assert score.teds == 0 and "not UTF-8" in score.error
 
 
@@ -94,12 +103,121 @@ def test_only_an_earlier_output_is_replaced(tmp_path):
 
 def test_pa_is_pooled_over_cells():
     wide = "<table><tr>" + "<td>x" * 6
-    assert "PA      0.7500" in summary(*score_tables({"a": SWAPPED, "b": wide}, {"a": TRUE, "b": wide}))
+    assert "PA      0.7500" in str(score_tables({"a": SWAPPED, "b": wide}, {"a": TRUE, "b": wide}))
 
 
-def test_the_reference_convention_says_why_it_gives_zero():
-    [score], _ = score_tables({"a": SWAPPED}, {"a": TRUE}, reference=True)
-    assert score.teds == 0 and "<html><body>" in score.error
+@pytest.mark.parametrize("case", cases("as_emitted"), ids=lambda case: case["name"])
+def test_what_recognisers_emit(case):
+    rows = score_tables(
+        {"a": case["pred"]}, {"a": case["truth"]}, *(option[2:] for option in case["options"])
+    ).rows
+    assert [[row.teds, row.pa] for row in rows] == case["teds_and_pa"]
+    assert [row.name for row in rows] == (["a"] if len(rows) == 1 else ["a#1", "a#2"])
+
+
+def test_the_gap_authors_output_gets_their_scores(tmp_path):
+    file = saved(tmp_path / "output.json", expected := cases("gap_paper_scores"))
+    done = run("layoutrepro", "score", file, file, "--gap-paper", "--out", out := tmp_path / "scores.csv")
+    found = pd.read_csv(out, index_col="name")[columns := ["teds", "teds_s", "pa"]]
+    assert done.returncode == 0 and np.allclose(
+        found, pd.DataFrame(expected).T[columns].astype(float), atol=1e-12
+    )
+
+
+ONE, OTHER = "<table><tr><td>a</td></tr></table>", "<table><tr><td>b</td></tr></table>"
+
+
+@pytest.mark.parametrize(
+    ("document", "texts"),
+    [
+        (f"<think>{OTHER}</think>{ONE}", ["a"]),
+        (f"<think>I never stop. {ONE}", ["a"]),
+        (f"Use <table> and </table>: {ONE} and end with </table>.", ["a"]),
+        (f"<!-- {OTHER} -->{ONE}", ["a"]),
+        (f"{ONE[:-8]}{OTHER}", ["a", "b"]),
+        (f"{ONE}\r\n\r\n|b|\r\n|-|\r\n\r\n{ONE}", ["a", "b", "a"]),
+        ("```markdown\n| a | b |\n|---|---|\n```", ["ab"]),
+        (
+            "<doctag><otsl><fcel>a<nl><fcel>b<fcel>c<nl><caption>T</caption></otsl><otsl><fcel>d</otsl>",
+            ["abc", "d"],
+        ),
+        ("a | b", []),
+    ],
+)
+def test_every_table_of_a_document_is_found_once(document, texts):
+    assert ["".join(cell.text for cell in from_html(html).cells) for html in tables_in(document)] == texts
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    ["fcel lcel nl fcel ecel nl", "C-tag L-tag NL-tag C-tag C-tag NL-tag", ["C", "L", "NL", "C", "C"]],
+)
+def test_otsl_in_any_spelling_has_its_structure(tmp_path, tokens):
+    files = (
+        saved(tmp_path / "p", {"a": tokens}),
+        saved(tmp_path / "t", {"a": "<table><tr><td colspan=2>a<tr><td>b<td>"}),
+    )
+    assert score_files(*files, tmp_path / "out.csv").rows[0].teds_s == 1
+
+
+@pytest.mark.parametrize("name", ["lines.json", "lines.txt", "lines"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_json_lines_under_any_ending(tmp_path, name, count):
+    html = {"structure": {"tokens": ["<tr>", "<td>", "</td>", "</tr>"]}, "cells": [{"tokens": ["a"]}]}
+    lines = [json.dumps({"filename": f"{n}.png", "html": [html, ONE][n]}) for n in range(count)]
+    (tmp_path / name).write_text("\n".join(lines))
+    pred = saved(tmp_path / "pred.json", {"0.png": ONE, "1.png": ONE})
+    assert [row.teds for row in score_files(pred, tmp_path / name, tmp_path / "out.csv").rows] == [1] * count
+
+
+def test_folders_of_markdown(tmp_path):
+    files = {
+        "truth/a.md": ONE + OTHER,
+        "truth/README.md": "No table.",
+        "pred/a.MD": "|b|\n|-|",
+        "pred/a.txt": "A log.",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    for pred, true in (("pred", "truth"), ("pred/a.MD", "truth/a.md")):
+        rows = score_files(tmp_path / pred, tmp_path / true, tmp_path / "out.csv", "plain").rows
+        assert [(row.name, row.teds) for row in rows] == [("a.md#1", 0), ("a.md#2", 1)]
+
+
+def test_the_converters_folders_are_read_as_they_are(real_data, tmp_path):
+    engines = real_data / "tables" / "engines"
+    assert [
+        row.teds for row in score_files(engines / "truth", engines / "truth", tmp_path / "out.csv").rows
+    ] == [1] * 55
+    assert (
+        np.mean(
+            [
+                row.teds
+                for row in score_files(
+                    engines / "docling", engines / "truth", tmp_path / "out.csv", "plain"
+                ).rows
+            ]
+        )
+        > 0.8
+    )
+
+
+def test_bad_arguments_raise_a_user_error():
+    calls = [
+        lambda: read_json_lines("no such file.jsonl"),
+        lambda: read_pubtables("no such folder"),
+        lambda: to_otsl("no table"),
+        lambda: from_otsl(7),
+        lambda: from_html(b"<table>"),
+        lambda: to_html(ONE),
+        lambda: teds(ONE, None),
+        lambda: recognise("tables.jsonl"),
+    ]
+    for call in calls:
+        with pytest.raises(UserError):
+            call()
+    assert to_otsl(ONE) == to_otsl(from_html(ONE))
 
 
 def test_workers_give_the_same_rows(monkeypatch):

@@ -148,16 +148,22 @@ def test_tokens(pred, true, expected, reference):
     assert teds(*pair, reference=reference) == pytest.approx(expected)
 
 
-def test_reference_gives_zero_where_it_finds_no_table():
+def test_reference_wraps_a_bare_table_and_gives_zero_where_there_is_none():
     table = document("<tr><td>a</td></tr>")
+    assert [teds(other, table, reference=True) for other in ("", " ", "<!-- -->", None)] == [0] * 4
     for other in (
-        "",
-        " ",
-        "<!-- -->",
-        "<table><tr><td>a</td></tr></table>",
+        "<table><tbody><tr><td>a</td></tr></tbody></table>",
         table.replace("<table>", "<div><table>"),
     ):
-        assert teds(other, table, reference=True) == teds(table, other, reference=True) == 0
+        assert teds(other, table, reference=True) == teds(table, other, reference=True) == 1
+
+
+def test_no_table_is_silently_ignored():
+    small, large = document("<tr><td>a</td></tr>"), document("<tr><td>b</td><td>c</td><td>d</td></tr>")
+    assert (teds(small, large + small), position_accuracy(small, large + small)) == (0.5, 0.25)
+    for score in (teds, position_accuracy):
+        with pytest.warns(UserWarning, match="has 2 tables and the truth 1"):
+            assert score(large + small, small) == 1
 
 
 def test_a_truth_with_no_table_is_an_error():

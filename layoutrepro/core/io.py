@@ -2,10 +2,10 @@
 
 # %% auto #0
 __all__ = ['PACKAGE', 'HOME', 'COMMITTED_RESULTS', 'SHIPPED', 'FORMAT', 'PAGE_MODELS', 'ROUTER', 'RECOGNISER', 'having',
-           'atomic_write', 'check_ours', 'spreadsheet_escape', 'save_model', 'model_settings', 'model_digest',
-           'load_model']
+           'atomic_write', 'check_writable', 'check_ours', 'spreadsheet_escape', 'save_model', 'model_settings',
+           'model_digest', 'load_model']
 
-# %% ../../nbs/lib/core/io.ipynb #b78ed447
+# %% ../../nbs/lib/core/io.ipynb #3fdc65ba
 import json
 import shutil
 import uuid
@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from hashlib import file_digest
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from numpy.typing import NDArray
@@ -32,7 +33,7 @@ def having(data: Path | None, pattern: str) -> Path | None:
     "`data` if that folder holds something that matches `pattern`, and otherwise None."
     return data if data and any(data.glob(pattern)) else None
 
-# %% ../../nbs/lib/core/io.ipynb #1ebcf652
+# %% ../../nbs/lib/core/io.ipynb #95796559
 @contextmanager
 def atomic_write(file: Path) -> Iterator[Path]:
     "A temporary path to write to, which becomes `file` if the block ends without an error."
@@ -47,6 +48,15 @@ def atomic_write(file: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def check_writable(file: Path) -> None:
+    "Fail now, and not after the work, if `file` could not be written."
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=file.resolve().parent).close()
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}.") from None
+
+
 def check_ours(file: Path, *openings: str) -> None:
     "Refuse `file` if it holds anything, and starts with none of `openings`."
     if file.exists() and not file.is_file():
@@ -56,6 +66,7 @@ def check_ours(file: Path, *openings: str) -> None:
             start = existing.read(4096).decode("utf-8-sig", "replace")
         if start and not start.startswith(openings):
             raise UserError(f"{file} exists, and is not as this command writes it; choose another name.")
+    check_writable(file)
 
 # %% ../../nbs/lib/core/io.ipynb #6af3fb50
 def spreadsheet_escape(text: str, prefix: str = "./") -> str:

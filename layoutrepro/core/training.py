@@ -75,7 +75,7 @@ def as_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
 def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-# %% ../../nbs/lib/core/training.ipynb #77b4ee24
+# %% ../../nbs/lib/core/training.ipynb #a2688816
 @reusing_memory()
 def training_loop(
     network: nn.Module,
@@ -83,6 +83,7 @@ def training_loop(
     schedule: Schedule,
     checkpoint: Path | None = None,
     save_every: float = 60,  # seconds
+    after_step: Callable[[], Any] | None = None,
 ) -> list[Any]:
     "Train `network` in place, resuming from `checkpoint` and saving there. Returns each step's loss."
     parameters = list(network.train().parameters())
@@ -94,12 +95,22 @@ def training_loop(
     scheduler = LambdaLR(optimiser, lambda step: schedule.factor(first + step))
     saves = not distributed.is_initialized() or distributed.get_rank() == 0
     losses = islice(backward(first), schedule.steps - first)
-    for loss in tqdm(losses, "training", schedule.steps, initial=first, delay=5, leave=False, disable=None):
+    for loss in tqdm(
+        losses,
+        "training",
+        schedule.steps,
+        initial=first,
+        delay=5,
+        leave=False,
+        disable=bool(after_step) or None,
+    ):
         nn.utils.clip_grad_norm_(parameters, schedule.clip_norm, foreach=not parameters[0].is_mps)
         optimiser.step()
         optimiser.zero_grad()
         scheduler.step()
         history.append(loss.tolist())
+        if after_step:
+            after_step()
         if (
             checkpoint
             and saves

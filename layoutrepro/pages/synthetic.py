@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SCAN_SCALE', 'SETTINGS', 'PAGES_PER_BOOK', 'Page', 'random_book', 'page_of', 'collection', 'page_set']
 
-# %% ../../nbs/lib/pages/synthetic.ipynb #6ea636e0
+# %% ../../nbs/lib/pages/synthetic.ipynb #4089c5c2
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.errors import check_choice
-from .generator.layouts import Book
+from .generator.books import Book
 from .generator.scanning import generate_page
 from .generator.text import HEBREW_FACES
 from .images import Grey, PageSet, thumbnail

@@ -83,7 +83,7 @@ def write_ledger(out: Path) -> pd.DataFrame:
         ledger.to_csv(partial, index=False, float_format="%.6g")
     return ledger
 
-# %% ../../nbs/lib/repro/ledger.ipynb #30ad63e3
+# %% ../../nbs/lib/repro/ledger.ipynb #59923f2d
 DATA_NAMES = {
     "generated-clean": "clean generated pages",
     "generated-varied": "varied generated pages",
@@ -98,6 +98,8 @@ DATA_NAMES = {
     "real-pubtabnet": "PubTabNet",
     "real-synthtabnet": "SynthTabNet",
     "real-pubtables": "PubTables-1M",
+    "real-icdar": "ICDAR 2013",
+    "real-converters": "seven converters",
 }
 
 

@@ -53,7 +53,7 @@ def read_rows(file: Path) -> pd.DataFrame:
     except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"Cannot read the results in {file}: {error}") from None
 
-# %% ../../nbs/lib/repro/results.ipynb #1a84c5e3
+# %% ../../nbs/lib/repro/results.ipynb #08c6288f
 WAS_PART_OF = {"gap_gradient": "gap_scores"}
 PACKED_LABELS = np.array(["C", "C_mirror", "L", "L_mirror", "U", "U_flipped", "O", "Y", "none"])
 NEW_NAMES = {"view": "preprocessing", "rate": "learning_rate", "hints": "features", "pipeline": "arm"}
@@ -125,6 +125,11 @@ def upgraded(name: str, rows: pd.DataFrame) -> pd.DataFrame:
     about = rows.drop(columns=packed, errors="ignore").rename(columns=NEW_NAMES)
     if name == "layout_readings":
         about["arm"] = (about.arm + " " + about.preprocessing).map(READING_NAMES)
+    if name == "gap_hints":
+        about = about.assign(
+            condition="features: " + about.features,
+            stage=np.where(about.features == "none", "confirm", "explore"),
+        )
     about = about.replace(
         {
             "size": {"unabridged": "paper's size", "abridged": "reduced"},

@@ -21,7 +21,7 @@ from ..core.errors import UserError, check_choice
 from ..core.io import HOME
 from .profiles import Experiment, data_folder, output_folder
 
-# %% ../../nbs/lib/repro/runner.ipynb #c7710794
+# %% ../../nbs/lib/repro/runner.ipynb #17f2768d
 PAPER_NOTEBOOKS = (
     "layout_masking",
     "teds_vs_pa",
@@ -32,6 +32,7 @@ PAPER_NOTEBOOKS = (
     "layout_confusion",
     "layout_blind",
     "layout_readings",
+    "layout_hidden_type",
     "layout_unabridged",
     "layout_backbones",
     "layout_active",

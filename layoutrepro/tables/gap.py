@@ -2,25 +2,33 @@
 
 # %% auto #0
 __all__ = ['FORMS', 'PADDING', 'MASKED', 'grid_positions', 'log_weights', 'clear_padded_queries', 'mass_normalised',
-           'standardised', 'query_losses', 'check_arguments', 'gap_loss']
+           'standardised', 'query_losses', 'as_tensor_like', 'check_arguments', 'gap_loss']
 
-# %% ../../nbs/05_gap_loss.ipynb #fe37c91c
+# %% ../../nbs/05_gap_loss.ipynb #a93678d9
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.errors import UserError, check_choice
-from .grid import cell_positions
-from .markup import read_truth
+from .grid import Table, cell_positions
+from .markup import read_truth, to_html
 from .otsl import from_otsl
 
-# %% ../../nbs/05_gap_loss.ipynb #4c0e4ea8
-def grid_positions(table: str | Sequence[str]) -> Tensor:
+# %% ../../nbs/05_gap_loss.ipynb #8c413c0c
+def grid_positions(table: Table | str | Sequence[str]) -> Tensor:
     "(cells, 2): the row and column of each cell of a table given as HTML or OTSL, in a string or as tokens."
-    text = table if isinstance(table, str) else " ".join(table)
+    text = (
+        to_html(table)
+        if isinstance(table, Table)
+        else table
+        if isinstance(table, str)
+        else " ".join(map(str, table))
+    )
     is_html = "<tr" in text.lower() or "<td" in text.lower()
     read = read_truth(text if "<table" in text.lower() else f"<table>{text}") if is_html else from_otsl(text)
     return torch.tensor(cell_positions(read), dtype=torch.long).view(-1, 2)
@@ -79,7 +87,17 @@ def query_losses(
         clear_padded_queries(logits, is_padding).flatten(0, 1), target.flatten(), reduction="none"
     ).view_as(target)
 
-# %% ../../nbs/05_gap_loss.ipynb #edeb3d30
+# %% ../../nbs/05_gap_loss.ipynb #0d768a62
+def as_tensor_like(numbers: Any, scores: Tensor) -> Tensor:
+    try:
+        return torch.tensor(np.array(numbers), device=scores.device)
+    except (TypeError, ValueError):
+        raise UserError(
+            "Targets and positions must be tensors, arrays, or lists of numbers that are padded to one "
+            "length."
+        ) from None
+
+
 def check_arguments(scores: Tensor, target: Tensor, positions: Tensor, check_values: bool) -> None:
     "Refuse arguments that would broadcast or index into a wrong answer."
     if scores.ndim != 3 or target.shape != scores.shape[:2] or positions.shape != (*scores.shape[::2], 2):
@@ -103,7 +121,7 @@ def check_arguments(scores: Tensor, target: Tensor, positions: Tensor, check_val
     ):
         raise UserError("A target points at a padded candidate.")
 
-# %% ../../nbs/05_gap_loss.ipynb #225e3429
+# %% ../../nbs/05_gap_loss.ipynb #0c119bcd
 def gap_loss(
     scores: Tensor,
     target: Tensor,
@@ -120,6 +138,11 @@ def gap_loss(
     positions: (batch, candidates, 2), each candidate's row and column on the table's grid.
     """
     check_choice("form", form, FORMS)
+    if not isinstance(scores, Tensor):
+        raise UserError(f"The scores must be a torch.Tensor, not {type(scores).__name__}.")
+    target, positions = (
+        x if isinstance(x, Tensor) else as_tensor_like(x, scores) for x in (target, positions)
+    )
     on_cpu = scores.is_cpu and not torch.compiler.is_compiling()
     check_arguments(scores, target, positions, check_values=on_cpu)
     if not (0 < alpha < math.inf and 0 < floor < math.inf):

@@ -3,15 +3,16 @@
 # %% auto #0
 __all__ = ['comparable_text', 'cells_right', 'table_accuracy', 'position_accuracy', 'pointer_accuracy']
 
-# %% ../../nbs/06_position_accuracy.ipynb #36b3c594
+# %% ../../nbs/06_position_accuracy.ipynb #5a279189
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.errors import UserError
 from .grid import Content, Table, cell_positions
-from .markup import from_html, read_truth
+from .markup import read_truth
+from .teds import matched_tables, table_tree
 
-# %% ../../nbs/06_position_accuracy.ipynb #2917a548
+# %% ../../nbs/06_position_accuracy.ipynb #20f4daed
 def comparable_text(content: Content) -> str:
     "A cell's text, as the GAP authors' scorer compares it."
     if isinstance(content, str):
@@ -36,8 +37,10 @@ def table_accuracy(pred: Table | None, true: Table) -> float:
 
 
 def position_accuracy(pred_html: str, true_html: str) -> float:
-    "PA of one predicted table. A prediction with no table scores 0."
-    return table_accuracy(from_html(pred_html or ""), read_truth(true_html))
+    "PA of a predicted table; pooled over cells, if the truth has several. One with no prediction scores 0."
+    pairs = matched_tables(pred_html, true_html, read_truth, table_tree)
+    right = [is_right for pair in pairs for is_right in cells_right(*pair)]
+    return sum(right) / len(right) if right else table_accuracy(*pairs[0])
 
 # %% ../../nbs/06_position_accuracy.ipynb #92e3da19
 def pointer_accuracy(chosen: ArrayLike, target: ArrayLike, cells: int | None = None) -> float:

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['FAULTS', 'AnnotatedGrid', 'read_objects', 'held', 'read_grid', 'interval_of', 'read_words', 'assembled', 'members',
-           'split_of', 'content_of', 'ImageStore', 'read_pubtables']
+           'split_of', 'content_of', 'ImageStore', 'read_pubtables', 'tables_of_sources']
 
 # %% ../../nbs/lib/tables/pubtables.ipynb #a3380eef
 import json
@@ -141,7 +141,7 @@ def split_of(where: str) -> str:
 def content_of(member: Path | bytes) -> bytes:
     return member.read_bytes() if isinstance(member, Path) else member
 
-# %% ../../nbs/lib/tables/pubtables.ipynb #3111fb3d
+# %% ../../nbs/lib/tables/pubtables.ipynb #129faac0
 class ImageStore:
     "Images by their table's name. Those from an archive may be gigabytes, and wait in a temporary file."
 
@@ -168,8 +168,17 @@ class ImageStore:
 FAULTS = (ValueError, OSError, etree.XMLSyntaxError)
 
 
-def read_pubtables(sources: Sequence[Path], images: bool = False) -> Iterator[Sample | Skipped]:
+def read_pubtables(
+    sources: Sequence[str | Path] | str | Path, images: bool = False
+) -> Iterator[Sample | Skipped]:
     "Each table in `sources`, with a box for each word."
+    paths = [Path(source) for source in ([sources] if isinstance(sources, str | Path) else sources)]
+    if missing := [path for path in paths if not path.exists()]:
+        raise UserError(f"There is no file or folder {missing[0]}.")
+    return tables_of_sources(paths, images)
+
+
+def tables_of_sources(sources: Sequence[Path], images: bool) -> Iterator[Sample | Skipped]:
     grids: dict[str, tuple[str, AnnotatedGrid]] = {}
     for where, xml in (member for source in sources for member in members(source, ".xml")):
         try:

@@ -3,24 +3,25 @@
 # %% auto #0
 __all__ = ['Node', 'Tree', 'as_tree', 'table_tree', 'reference_tokens', 'reference_span', 'reference_nodes', 'reference_tree',
            'subtree_ends', 'compare_subtrees', 'settle_leaves', 'key_roots', 'tree_distance', 'rename_costs',
-           'tree_similarity', 'teds']
+           'tree_similarity', 'browser_tree', 'matched_tables', 'teds']
 
-# %% ../../nbs/lib/tables/teds.ipynb #440738b8
-import re
-from collections.abc import Hashable
+# %% ../../nbs/lib/tables/teds.ipynb #0da8465a
+import warnings
+from collections.abc import Callable, Hashable
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from lxml import etree
 from lxml import html as lxml_html
 from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 from rapidfuzz.process import cdist
 
 from ..core.cache import compiled
+from ..core.errors import UserError
+from .documents import best_matches, tables_in
 from .grid import Content, Table
-from .markup import check_limit, check_source_size, from_html, read_truth
+from .markup import check_limit, check_source_size, read_truth
 
 # %% ../../nbs/lib/tables/teds.ipynb #401d945d
 class Tree(NamedTuple):
@@ -52,7 +53,7 @@ def table_tree(table: Table) -> Tree:
     tokens = list(chain.from_iterable([content for _, _, content in nodes if type(content) is tuple]))
     return as_tree(nodes, sum([tokens.count(tag) for tag in set(tokens) if tag[1:2] not in ("", "/")]))
 
-# %% ../../nbs/lib/tables/teds.ipynb #c8caa490
+# %% ../../nbs/lib/tables/teds.ipynb #28696ce7
 def reference_tokens(element: Any) -> list[str]:
     "The tokens inside an lxml element."
     tokens = list(element.text or "")
@@ -81,16 +82,13 @@ def reference_nodes(element: Any, depth: int = 0) -> list[Node]:
     ]
 
 
-def reference_tree(html: str) -> Tree | None:
-    "The tree that PubTabNet's scorer builds, or None where it finds no table."
+def reference_tree(html: str) -> Tree:
+    "The tree that PubTabNet's scorer builds from one table's HTML."
     check_source_size(html)
     parser = lxml_html.HTMLParser(remove_comments=True, encoding="utf-8")
-    try:
-        [table, *_] = lxml_html.fromstring(re.sub(r"\A\s*<\?xml[^>]*>", "", html), parser=parser).findall(
-            "body/table"
-        )
-    except (ValueError, etree.ParserError):
-        return None
+    table = lxml_html.fromstring(
+        f"<html><body>{html}</body></html>".encode(errors="replace"), parser=parser
+    ).find(".//table")
     tree = as_tree(nodes := reference_nodes(table), len(table.findall(".//*")) + 1 - len(nodes))
     cells = sum(kind == "th" or type(kind) is tuple for kind in tree.kinds)
     check_limit("cells", cells)
@@ -181,7 +179,7 @@ def rename_costs(a: Tree, b: Tree, structure_only: bool = False) -> NDArray[np.f
     costs = cdist(a.contents, b.contents, scorer=Levenshtein.normalized_distance, dtype=np.float64)
     return np.maximum(costs, differ, out=costs)
 
-# %% ../../nbs/lib/tables/teds.ipynb #e76a0d09
+# %% ../../nbs/lib/tables/teds.ipynb #8ee8820a
 def tree_similarity(pred: Tree, true: Tree, structure_only: bool = False, reference: bool = False) -> float:
     "TEDS of two trees."
     if (pred.depths, pred.kinds) == (true.depths, true.kinds) and (
@@ -194,15 +192,38 @@ def tree_similarity(pred: Tree, true: Tree, structure_only: bool = False, refere
     elements = max(len(pred.depths) + counted, len(true.depths) + true.inline_elements) - 1
     return 1 - distance / max(elements, 1)
 
+# %% ../../nbs/lib/tables/teds.ipynb #f03b5c0b
+def browser_tree(html: str) -> Tree:
+    return table_tree(read_truth(html))
+
+
+def matched_tables(
+    pred: str | None, true: str, read: Callable[[str], Any], tree: Callable[[Any], Tree]
+) -> list[tuple[Any, Any]]:
+    "Each true table and its prediction, or None, as `read` gives them. Extra predictions are warned of."
+    preds, trues = (
+        [read(html) for html in tables_in(document)] for document in ("" if pred is None else pred, true)
+    )
+    if not trues:
+        raise UserError("there is no <table> in the true HTML")
+    if len(preds) > len(trues):
+        warnings.warn(
+            f"The prediction has {len(preds)} tables and the truth {len(trues)}; only the best matches are "
+            "scored.",
+            stacklevel=3,
+        )
+    matches = best_matches(preds, trues, lambda one, other: tree_similarity(tree(one), tree(other)))
+    return [(None if match is None else preds[match], each) for match, each in zip(matches, trues)]
+
 
 def teds(pred_html: str, true_html: str, *, structure_only: bool = False, reference: bool = False) -> float:
-    """TEDS of a predicted table, or TEDS-S with `structure_only`. A prediction with no table scores 0.
+    """TEDS of a predicted table, or TEDS-S with `structure_only`. A true table with no prediction scores 0.
 
     HTML is read as a browser shows it; `reference=True` gives the score of PubTabNet's own scorer.
     """
-    if reference:
-        pred, true = reference_tree(pred_html or ""), reference_tree(true_html or "")
-    else:
-        true, table = table_tree(read_truth(true_html)), from_html(pred_html or "")
-        pred = None if table is None else table_tree(table)
-    return 0.0 if pred is None or true is None else tree_similarity(pred, true, structure_only, reference)
+    pairs = matched_tables(
+        pred_html, true_html, reference_tree if reference else browser_tree, lambda tree: tree
+    )
+    return sum(tree_similarity(pred, true, structure_only, reference) for pred, true in pairs if pred) / len(
+        pairs
+    )

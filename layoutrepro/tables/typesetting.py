@@ -4,7 +4,7 @@
 __all__ = ['RULES', 'MARGIN', 'LEADING', 'Style', 'random_style', 'typeface', 'letter_width', 'width_of', 'wrapped', 'edges',
            'cell_frames', 'header_cells', 'set_words', 'picture', 'jittered', 'generated_table']
 
-# %% ../../nbs/lib/tables/typesetting.ipynb #9bb481ed
+# %% ../../nbs/lib/tables/typesetting.ipynb #a2cdae2e
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from io import BytesIO
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from .data.sample import Box, Sample, make_sample, regrouped
+from .data.sample import Box, Sample, make_sample, regrouped, with_bounds
 from .data.synthetic import random_design
 from .grid import Table, cell_positions
 
@@ -153,15 +153,14 @@ def picture(words: list[Box], frames: NDArray, headings: int, style: Style) -> b
     image.save(png := BytesIO(), "PNG", compress_level=1)
     return png.getvalue()
 
-# %% ../../nbs/lib/tables/typesetting.ipynb #3c48f42a
+# %% ../../nbs/lib/tables/typesetting.ipynb #24552792
 def jittered(exact: Sample, spread: float, rng: np.random.Generator) -> Sample:
     "The sample with its boxes' edges moved by about `spread` of a line's height."
     line = np.quantile(exact.bounds[:, 3] - exact.bounds[:, 1], 0.25) if len(exact.bounds) else 0
     moved = np.sort(
         (exact.bounds + rng.normal(0, spread * line, exact.bounds.shape)).reshape(-1, 2, 2), axis=1
     )
-    boxes = map(Box, moved.reshape(-1, 4).tolist(), exact.contents, exact.cell_of.tolist())
-    return make_sample(exact.name, boxes, exact.table, exact.image, exact.split)
+    return with_bounds(exact, moved.reshape(-1, 4))
 
 
 def generated_table(number: int, split: str = "train", level: str = "cell", image: bool = False) -> Sample:

@@ -5,7 +5,7 @@ __all__ = ['HIDDEN_TYPE_ARMS', 'Tuned', 'tune_ablation', 'ablation_settings', 'a
            'real_pages_by_kind', 'ablation_search', 'masking_readings', 'full_pipeline', 'blind_test', 'both_sizes',
            'class_counts', 'has_dark_bed', 'hidden_type']
 
-# %% ../../../nbs/lib/experiments/layout/ablation.ipynb #669bc8f2
+# %% ../../../nbs/lib/experiments/layout/ablation.ipynb #c8f20e5e
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +21,6 @@ from layoutrepro.experiments.layout.plans import (
     ABLATION_ARMS,
     ABLATION_RECIPES,
     READINGS,
-    TESTS,
     Arm,
     Pages,
     Planned,
@@ -169,7 +168,7 @@ def class_counts(experiment: Experiment) -> pd.DataFrame:
             )
     return pd.DataFrame(rows)
 
-# %% ../../../nbs/lib/experiments/layout/ablation.ipynb #1ea1a459
+# %% ../../../nbs/lib/experiments/layout/ablation.ipynb #f3738a72
 HIDDEN_TYPE_ARMS = {  # each arm, and the ablation's arm whose learning rate it takes
     "flips": (ABLATION_ARMS["flips"], "flips"),
     "flips and mask": (ABLATION_ARMS["both"], "both"),
@@ -198,7 +197,7 @@ def hidden_type(experiment: Experiment, settings: Sequence[str] = tuple(SETTINGS
         ]
         rows = rows_with_real_pages(experiment, setting, planned).query("test_set != 'test'")
         dark = {
-            "generated" if name in TESTS else name: has_dark_bed(tests.thumbnails)
+            name.replace("large test", "generated"): has_dark_bed(tests.thumbnails)
             for name, tests in planned[0].run.tests.items()
         }
         page = rows.groupby(["seed", "arm", "kind"]).cumcount()

@@ -2,7 +2,8 @@
 
 # %% auto #0
 __all__ = ['predictions', 'by_book', 'distinct_pages', 'share', 'accuracy', 'accuracy_gain', 'f1_counts', 'mean_f1', 'macro_f1',
-           'curve_counts', 'aulc', 'aulc_gain', 'labels_needed', 'pages_a_run', 'arms_chart', 'arms_table']
+           'curve_counts', 'aulc', 'aulc_gain', 'labels_needed', 'pages_a_run', 'search_flaw', 'arms_chart',
+           'arms_table']
 
 # %% ../../../nbs/lib/experiments/layout/metrics.ipynb #ad99d789
 from collections.abc import Mapping, Sequence
@@ -113,9 +114,16 @@ def labels_needed(labels: Sequence[int], scores: Sequence[float], goal: float) -
         return f"over {labels[-1]}" if first is None else f"at most {labels[0]}"
     return f"{np.interp(goal, scores[first - 1 : first + 1], labels[first - 1 : first + 1]):.0f}"
 
-# %% ../../../nbs/lib/experiments/layout/metrics.ipynb #557f0e74
+# %% ../../../nbs/lib/experiments/layout/metrics.ipynb #704eab86
 def pages_a_run(pages: pd.DataFrame) -> int:
     return len(pages) // len(pages[["seed", "arm"]].drop_duplicates())
+
+
+def search_flaw(*arms: pd.DataFrame) -> str:
+    "Why a comparison of these arms' rows cannot be judged, if it cannot."
+    if any("bracketed" not in pages for pages in arms):
+        return "the arms were not tuned"
+    return "a search ended at its edge" * any(not pages.bracketed.all() for pages in arms)
 
 
 def arms_chart(rows: pd.DataFrame, arms: Sequence[str], reported: Mapping[str, float]) -> Figure:

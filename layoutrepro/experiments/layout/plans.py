@@ -5,7 +5,7 @@ __all__ = ['ABLATION_ARMS', 'READINGS', 'PAPER_SIZE', 'FULL_PIPELINE', 'ABLATION
            'Arms', 'Arm', 'describe', 'Pages', 'Planned', 'run_rows', 'validation_rows', 'final_accuracy', 'tuned',
            'with_brackets']
 
-# %% ../../../nbs/lib/experiments/layout/plans.ipynb #72cf4c3e
+# %% ../../../nbs/lib/experiments/layout/plans.ipynb #495ef38c
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,7 +21,7 @@ from ...core.io import having
 from ...core.parallel import run_all
 from .metrics import predictions
 from .runs import LayoutRun, generated_pages, train_and_test
-from ...pages.data.labels import held_out, read_labelled_pages
+from ...pages.data.labelled import held_out, read_labelled_pages
 from ...pages.images import PageSet
 from ...pages.reflections import LABELS, SHAPES
 from ...pages.training import REDUCED, TOY, Recipe

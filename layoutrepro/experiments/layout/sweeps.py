@@ -95,7 +95,7 @@ def small_test(experiment: Experiment) -> int:
     "How many test pages a costly experiment takes, or 0 for all of them."
     return 0 if experiment.profile == "paper" else 200
 
-# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #1f0e3cc2
+# %% ../../../nbs/lib/experiments/layout/sweeps.ipynb #5c4b69e7
 PIPELINES = {
     "baseline": ABLATION_ARMS["binary"],
     "flips": ABLATION_ARMS["flips"],
@@ -106,7 +106,7 @@ BUDGETS = {"smoke": (3, 6), "quick": (8, 24, 48, 80), "full": (8, 24, 48, 80), "
 
 
 def reduced_arms(experiment: Experiment, arms: Mapping[str, Arm], **changes: Any) -> Arms:
-    "Arms that train on few copies of each page do best at a higher learning rate, so their search starts there."
+    "Arms without augmentation do best at a higher learning rate, so their search starts there."
     return {
         name: (arm, reduced(experiment, 1.6e-3 if arm.augmentation == "none" else 8e-4, **changes))
         for name, arm in arms.items()

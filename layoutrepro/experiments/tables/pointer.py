@@ -92,8 +92,8 @@ def pointer_arms(experiment: Experiment) -> pd.DataFrame:
     ]
     return tested(experiment, sorted(plan, key=lambda planned: planned[1].seed), pointer_test)
 
-# %% ../../../nbs/lib/experiments/tables/pointer.ipynb #9d46851a
-CROSS_VALIDATED = {BASELINE: 6, GAP: 6, RELEASED: 3}  # seeds
+# %% ../../../nbs/lib/experiments/tables/pointer.ipynb #3cafb554
+CROSS_VALIDATED = {BASELINE: 10, GAP: 10, RELEASED: 3}  # seeds
 
 
 def cross_validated(experiment: Experiment) -> pd.DataFrame:

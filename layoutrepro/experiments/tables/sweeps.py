@@ -4,9 +4,9 @@
 __all__ = ['SMALL_SCALE', 'TOY_SCALE', 'PAPER_SCALE', 'SCALES', 'Plan', 'BASELINE', 'GAP', 'RELEASED', 'UNIFORM', 'PAIR',
            'VARIANTS', 'SHARE_THE_PAIRS', 'ON_REQUEST', 'Scale', 'describe_run', 'corpora', 'baselines', 'fine_tuning',
            'trained', 'about_run', 'tested', 'table_rows', 'pairs_plan', 'pairs', 'gradients', 'decoding_cost',
-           'variants_plan', 'features_plan', 'image_plan', 'planned_runs']
+           'variants_plan', 'image_plan', 'planned_runs']
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #332a3dfd
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #404f6d78
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ from layoutrepro.experiments.tables.runs import (
 from ...repro.profiles import Experiment
 from ...tables.pointer.dataset import Corpus, Dataset, describe_dataset, real_corpora
 from ...tables.pointer.decoding import decode
-from ...tables.pointer.model import FEATURE_LEVELS, PointerConfig, SwinConfig
+from ...tables.pointer.model import PointerConfig, SwinConfig
 from ...tables.pointer.train import PAPER_SCHEDULE, PointerLoss
 
 # %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #2fa78ffd
@@ -224,7 +224,7 @@ def decoding_cost(experiment: Experiment) -> pd.DataFrame:
         for planned, network, times in zip(plan, networks, zip(*seconds))
     )
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #d174a52a
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #28b64760
 VARIANTS = PAIR | {
     "GAP as printed": PointerLoss("gap_as_printed"),
     "GAP, mass-normalised": PointerLoss("gap_mass_normalised"),
@@ -241,13 +241,6 @@ def variants_plan(experiment: Experiment) -> Plan:
     return [(arm, fine_tuning(experiment, start, loss)) for start in starts for arm, loss in VARIANTS.items()]
 
 
-def features_plan(experiment: Experiment) -> Plan:
-    "With and without GAP, at each level of geometric features."
-    corpus, seeds = replace(corpora(experiment)[0], features=True), experiment.seeds(3, paper=1)
-    starts = [run for level in FEATURE_LEVELS for run in baselines(experiment, corpus, seeds, features=level)]
-    return [(arm, fine_tuning(experiment, start, loss)) for start in starts for arm, loss in PAIR.items()]
-
-
 def image_plan(experiment: Experiment) -> Plan:
     "An image encoder joins a trained baseline. All three arms are fine-tuned on tables with an image."
     scale, plan = SCALES[experiment.profile], []
@@ -261,9 +254,9 @@ def image_plan(experiment: Experiment) -> Plan:
                 plan.append((arm, replace(run, corpus=pictured, config=replace(start.config, image=swin))))
     return plan
 
-# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #70022af3
+# %% ../../../nbs/lib/experiments/tables/sweeps.ipynb #3ab2e992
 SHARE_THE_PAIRS = ("gap_scores", "gap_errors", "gap_gradient", "gap_sizes", "gap_disagreement", "gap_cost")
-ON_REQUEST = {"gap_variants": variants_plan, "gap_hints": features_plan, "gap_image": image_plan}
+ON_REQUEST = {"gap_variants": variants_plan, "gap_image": image_plan}
 
 
 def planned_runs(experiment: Experiment, only: Sequence[str] = ()) -> str:
@@ -281,7 +274,7 @@ def planned_runs(experiment: Experiment, only: Sequence[str] = ()) -> str:
         if runs
         else []
     )
-    if "gap_pointer" in only:
+    if {"gap_pointer", "gap_hints"} & set(only):
         said.append(
             f"The pointer test runs small in every profile, at {SMALL_SCALE.schedule.steps:,} steps a run."
         )
