@@ -14,7 +14,7 @@ from layoutrepro.experiments.layout.plans import ABLATION_ARMS, PAGE_COUNTS, REA
 from layoutrepro.experiments.layout.router import router_ablation
 from layoutrepro.experiments.layout.runs import training_copies
 from layoutrepro.experiments.layout.sweeps import flip_controls, learning_curves, planted_shortcut
-from layoutrepro.experiments.tables.pointer import POINTER_ARMS, pointer_runs, tune_pointer_losses
+from layoutrepro.experiments.tables.pointer import CONDITIONS, POINTER_ARMS, pointer_runs, tune_pointer_losses
 from layoutrepro.experiments.tables.runs import new_network, trained_weights
 from layoutrepro.experiments.tables.sweeps import (
     BASELINE,
@@ -99,13 +99,20 @@ def test_the_plans_give_each_arm_its_loss():
         (True, "cross_entropy"),
         (True, "gap"),
     ]
-    assert len({(run.config.features, run.loss) for _, run in features_plan(SMOKE)}) == 6
+    runs = [
+        run
+        for changes in CONDITIONS.values()
+        for run in pointer_runs(Experiment("full"), PointerLoss(), range(1), **changes)
+    ]
+    assert len({(run.corpus, run.config) for run in runs}) == len(CONDITIONS)
 
 
 def test_the_pointer_search_sees_neither_test_tables_nor_test_seeds(tmp_path):
     write_pubtables(tmp_path / "tables" / "pubtables")
     full = Experiment("full", tmp_path)
-    [searched], [final] = (pointer_runs(full, PointerLoss(), range(1), tuning) for tuning in (True, False))
+    [searched], [final] = (
+        pointer_runs(full, PointerLoss(), range(1), tuning=tuning) for tuning in (True, False)
+    )
     assert searched.corpus == replace(final.corpus, tuning=True) and not final.corpus.tuning
     assert not for_tuning(generated_table(0, "val")).split
     assert tune_pointer_losses(SMOKE)[1].seed.min() >= max(seeds for *_, seeds in POINTER_ARMS.values())

@@ -60,7 +60,7 @@ def table_from(owner: NDArray, head: int, contents: Mapping[int, Content]) -> Ta
         [Section(tag, part) for tag, part in (("thead", rows[:head]), ("tbody", rows[head:])) if part]
     )
 
-# %% ../../../nbs/lib/tables/recogniser/model.ipynb #5fa4f819
+# %% ../../../nbs/lib/tables/recogniser/model.ipynb #a3c992dd
 def direction(content: Content) -> int:
     "1 for text that runs to the right, -1 for text that runs to the left, and 0 for numbers and signs."
     kinds = Counter(map(unicodedata.bidirectional, plain_text(content)))
@@ -81,7 +81,13 @@ def takes_no_space(character: str) -> bool:
 
 
 def cell_content(sample: Sample, phrases: Phrases, numbers: list[int]) -> Content:
-    lines = lines_of(phrases.bounds, numbers) if len(numbers) > 1 else [numbers]
+    lines = [numbers]
+    if len(numbers) > 1:
+        bounds = phrases.bounds[numbers]
+        bounds[:, 3] = np.maximum(
+            bounds[:, 3], bounds[:, 1] + 1
+        )  # or a superscript would be a line of its own
+        lines = [[numbers[n] for n in line] for line in lines_of(bounds, range(len(numbers)))]
     parts = [[sample.contents[box] for phrase in line for box in phrases.members[phrase]] for line in lines]
     if all(phrases.texts[number].isascii() for number in numbers):
         return joined([content for line in parts for content in line])
