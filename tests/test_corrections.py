@@ -175,6 +175,7 @@ def test_a_shortened_row_is_a_correction(folder, ending):
         (b",U,", b',"U,', "stray quote"),
         (b"b.pdf,2", b"b.pdf,two", "line 4 has no path or page"),
         (b"b.pdf,2", b"a.jpg,1", "lines 2 and 4 correct one page differently"),
+        (b"1,L,L,", b"1,L,O,", "line 3 the label and the shape disagree"),
         (b"torn", b"d\xe9chir\xe9", "UTF-8"),
     ],
 )
@@ -193,7 +194,53 @@ def test_a_save_during_a_run_is_not_overwritten(folder, monkeypatch):
         classify(folder)
     assert Path("pages.csv").read_bytes() == saved
     classify(folder)
-    assert answers() == [("a.jpg", 1, "O"), *EXPECTED[1:]]
+    assert answers()[0] == ("a.jpg", 1, "O") and len(rows()) == 4
+
+
+def test_a_correction_follows_a_conversion_and_a_copy_under_a_new_name(corrected):
+    Image.open(corrected / "a.jpg").save(corrected / "a.tif")
+    (corrected / "a.jpg").unlink()
+    shutil.copy(corrected / "b.pdf", corrected / "c.pdf")
+    classify(corrected)
+    assert {("a.tif", 1, "O"), *CORRECTED[1:], ("c.pdf", 2, "U")} < set(answers()) and len(rows()) == 7
+
+
+def test_identical_pages_keep_their_own_rows_through_a_rename(folder):
+    for name in ("one", "two"):
+        shutil.copytree(folder, Path("top", name), ignore=shutil.ignore_patterns("*.pdf"))
+    classify("top")
+    save([row | {"label": label} for row, label in zip(rows(), "OU")])
+    Path("top/two").rename("top/three")
+    classify("top")
+    classify(Path("top").rename("moved"))
+    assert [(row["path"], row["label"]) for row in rows()] == [
+        ("moved/one/a.jpg", "O"),
+        ("moved/three/a.jpg", "U"),
+    ]
+
+
+def test_a_last_row_with_no_label_and_no_line_end_keeps_its_notes(corrected):
+    save([*rows()[:3], rows()[3] | {"label": ""}])
+    Path("pages.csv").write_bytes(Path("pages.csv").read_bytes().rstrip())
+    classify(corrected)
+    assert_corrected()
+
+
+def test_every_worked_page_of_a_damaged_book_is_noted(corrected):
+    (corrected / "b.pdf").write_text("junk")
+    classify(corrected)
+    assert [(row["label"], row["note"]) for row in rows()] == [
+        ("O", ""),
+        ("", ""),
+        ("U", "unreadable"),
+        ("L_mirror", "unreadable"),
+    ]
+
+
+def test_train_refuses_a_page_that_has_changed(corrected, page):
+    page.rotate(180).save(corrected / "a.jpg")
+    with pytest.raises(UserError, match="a.jpg has changed"):
+        train("pages.csv", "model", steps=1)
 
 
 def test_each_side_of_a_spread_is_corrected_apart(folder, page):

@@ -141,7 +141,12 @@ ONE, OTHER = "<table><tr><td>a</td></tr></table>", "<table><tr><td>b</td></tr></
             "<doctag><otsl><fcel>a<nl><fcel>b<fcel>c<nl><caption>T</caption></otsl><otsl><fcel>d</otsl>",
             ["abc", "d"],
         ),
-        ("a | b", []),
+        ("Old Mac\r\r|a|\r|-|\r|b|\r", ["ab"]),
+        ("<answer>\n| a |\n|---|\n| b |\n</answer>", ["ab"]),
+        ("1. The table:\n    | a |\n    |---|\n    | b |\nHope this helps.", ["ab"]),
+        ("Use <td> cells: <tr><td>a</td></tr>", ["a"]),
+        ("Here it is:\n```\nC C NL C C NL\n```", [""]),
+        ("a | b, or vitamin C", []),
     ],
 )
 def test_every_table_of_a_document_is_found_once(document, texts):

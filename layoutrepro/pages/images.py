@@ -5,7 +5,7 @@ __all__ = ['Grey', 'Scan', 'SIDE', 'MAX_PIXELS', 'ENOUGH', 'TOO_LARGE', 'ONE_HUG
            'ONE_PDF_AT_A_TIME', 'to_bytes', 'image_to_grey', 'check_size', 'with_our_limit', 'as_cause', 'small_grey',
            'read_image', 'open_scan', 'read_scan', 'as_grey', 'halved', 'shrunk', 'thumbnail', 'PageSet']
 
-# %% ../../nbs/lib/pages/images.ipynb #1aabd295
+# %% ../../nbs/lib/pages/images.ipynb #162fbd7f
 import os
 import stat
 import warnings
@@ -18,12 +18,12 @@ from typing import IO, Any, NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 from ..core.errors import UserError
 
-# %% ../../nbs/lib/pages/images.ipynb #342ae7dd
+# %% ../../nbs/lib/pages/images.ipynb #81cd2b2b
 Grey = NDArray[np.uint8]
 Scan = str | os.PathLike[str] | Image.Image | NDArray
 
@@ -51,12 +51,15 @@ def image_to_grey(image: Image.Image) -> Grey:
         name, image.filename = image.filename, ""  # mapping the file by name scrambles a turned page
         image.load()
         image.filename = name
-    image = ImageOps.exif_transpose(image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # it would copy even an upright one
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         return ~to_bytes(np.asarray(image)) if zero_is_white else to_bytes(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.getchannel("L") if image.mode == "LAB" else image.convert("L"))
+    if image.mode != "L":
+        image = image.getchannel("L") if image.mode == "LAB" else image.convert("L")
+    return np.asarray(image)
 
 # %% ../../nbs/lib/pages/images.ipynb #634c31b0
 SIDE = 224  # of a thumbnail, which is the size that the paper's networks see

@@ -5,10 +5,10 @@ __all__ = ['RECIPES', 'ROUTER_STEPS', 'rows_of_a_run', 'is_a_run', 'should_find_
            'accuracy_on', 'calibrated', 'what_was_held_out', 'tested_on', 'check_model_output', 'training_pages',
            'train']
 
-# %% ../../nbs/lib/pages/teaching.ipynb #c0a2466e
+# %% ../../nbs/lib/pages/teaching.ipynb #7edbe033
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,11 +23,11 @@ from ..core.device import best_hardware
 from ..core.errors import UserError, check_choice
 from ..core.io import PAGE_MODELS, SHIPPED, check_writable, model_settings
 from ..core.stats import Estimate, estimate_share
-from .batch.corrections import as_corrected
+from .batch.corrections import as_corrected, is_ambiguous, is_same_page, signature
 from .batch.sheet import ResultsFile
 from .batch.summary import book_of, is_unsure
 from .data.labelled import GUESSED, has_only_our_labels, held_out, listed_pages, read_listed
-from .data.labels import Labelled, read_labels
+from .data.labels import Labelled, file_in, read_labels
 from .data.sheets import SheetRow, read_sheet, spelling
 from .images import Grey, PageSet
 from .masking import preprocess
@@ -39,39 +39,56 @@ from .router.train import best_temperature
 from .routing import MaskClassifier, PageModel, load_page_model, save_page_model
 from .training import REDUCED, Recipe, fine_tune
 
-# %% ../../nbs/lib/pages/teaching.ipynb #3de93674
-def rows_of_a_run(source: Path) -> list[Labelled]:
-    sheet, names, rows = read_sheet(source), {spelling(name): name for name in KNOWN}, []
-    for (_, row), (lines, cells) in zip(ResultsFile(source).rows(), sheet.rows, strict=True):
-        row = as_corrected(row, names)
-        if (
-            row.label
-            and not is_unsure(row)
-            and not {"sideways", "missing", "unreadable", "stale"} & {*row.note.split("; ")}
-        ):
-            about = {"label": row.label, "shape": row.shape, "kind": "original" if row.checked else GUESSED}
-            rows.append(SheetRow(lines, cells | about | {"book": cells.get("book") or book_of(row.path)}))
+# %% ../../nbs/lib/pages/teaching.ipynb #b5d33150
+def rows_of_a_run(source: Path) -> tuple[list[Labelled], dict[tuple[Path, int], str]]:
+    "The pages to learn from, and the signature that each had when it was labelled."
+    names, rows, signatures, left_out = {spelling(name): name for name in KNOWN}, [], {}, Counter[str]()
+    for (_, given), (lines, cells) in zip(ResultsFile(source).rows(), read_sheet(source).rows, strict=True):
+        if is_ambiguous(given, names):
+            raise UserError(f"In line {lines.stop} of {source} the label and the shape disagree.")
+        row, cells = as_corrected(given, names), cells | {"file": given.path}
+        file, notes = file_in(cells, source.parent), set(row.note.split("; "))
+        reasons = {
+            "unreadable": not row.label or "unreadable" in notes,
+            "sideways": "sideways" in notes,
+            "missing": "missing" in notes and not file.is_file(),
+            "unsure and unchecked": is_unsure(row) or "stale" in notes,
+        }
+        if reason := next(filter(reasons.get, reasons), ""):
+            left_out[reason] += 1
+            continue
+        about = {"label": row.label, "shape": row.shape, "kind": "original" if row.checked else GUESSED}
+        rows.append(SheetRow(lines, cells | about | {"book": cells.get("book") or book_of(row.path)}))
+        signatures[file, row.page] = row.content
+    if left_out:
+        print(f"Left out: {', '.join(f'{count:,} {reason}' for reason, count in left_out.items())}.")
     if not (listed := [Labelled(*row) for row in read_labels(source, True, rows).values]):
         raise UserError(f"No row of {source} is checked or confident.")
     guessed = sum(row.kind == GUESSED for row in listed)
     print(
-        f"Of {len(sheet.rows):,} rows, {len(listed) - guessed:,} are checked, and {guessed:,} are the "
-        "model's confident guesses."
+        f"Of {len(listed):,} rows, {len(listed) - guessed:,} are checked, and {guessed:,} are the model's "
+        "confident guesses."
     )
-    return listed
+    return listed, signatures
 
 
 def is_a_run(source: Path) -> bool:
     names = set(read_sheet(source).header.names) if source.is_file() else set()
     return {"page", "shape", "confidence"} <= names or {"page", "guess"} <= names
 
-# %% ../../nbs/lib/pages/teaching.ipynb #3f5ad6e1
+# %% ../../nbs/lib/pages/teaching.ipynb #752dff87
 def should_find_pages(listed: Sequence[Labelled]) -> bool:
     return any(row.side for row in listed) or 2 * sum(row.shape in KNOWN for row in listed) > len(listed)
 
 
-def found_thumbnail(router: Router, finds_pages: bool, row: Labelled, number: int) -> Grey:
+def found_thumbnail(
+    router: Router, finds_pages: bool, signatures: Mapping[tuple[Path, int], str], row: Labelled, number: int
+) -> Grey:
     view = view_of(row.file, number)
+    if not is_same_page(signatures.get((row.file, number), ""), signature(view.small)):
+        raise UserError(
+            f"Page {number} of {row.file} has changed since it was labelled. Run `classify` again first."
+        )
     if row.side:
         sides = {page.side: page.view for page in find_pages(view, router)}
         return (sides.get(row.side) or halves_of(view, router.look(view.small))[row.side]).small
@@ -128,7 +145,7 @@ def tested_on(pages: PageSet, is_checked: NDArray, seed: int) -> tuple[NDArray, 
     in_their_books = np.isin(pages.books, pages.only(is_test).books) & (len(set(checked.books)) > 1)
     return ~(is_test | in_their_books), is_test
 
-# %% ../../nbs/lib/pages/teaching.ipynb #92c5cfa3
+# %% ../../nbs/lib/pages/teaching.ipynb #411b0e53
 def check_model_output(out: Path) -> None:
     if out.resolve().is_relative_to(SHIPPED):
         raise UserError(f"{out} is among the shipped weights; choose another name.")
@@ -142,9 +159,9 @@ def check_model_output(out: Path) -> None:
 
 def training_pages(source: Path, router: Router, by_router: bool) -> tuple[PageSet, NDArray, bool]:
     "The pages, which of them a person labelled, and whether they were found in their scans."
-    listed = rows_of_a_run(source) if is_a_run(source) else listed_pages(source)
+    listed, signatures = rows_of_a_run(source) if is_a_run(source) else (listed_pages(source), {})
     finds_pages = by_router and should_find_pages(listed)
-    pages, rows = read_listed(listed, partial(found_thumbnail, router, finds_pages))
+    pages, rows = read_listed(listed, partial(found_thumbnail, router, finds_pages, signatures))
     counts = Counter(map(class_of, pages.shapes))
     print(
         f"{counts.total():,} pages:",

@@ -4,22 +4,21 @@
 __all__ = ['TABLE_TAGS', 'CELL_TAG', 'Found', 'UNDER_A_HEADER', 'DOCTAG', 'BARE_OTSL', 'MOST_TABLES', 'ASIDE', 'html_tables',
            'pipe_tables', 'doctags_html', 'otsl_tables', 'without_asides', 'tables_in', 'best_matches']
 
-# %% ../../nbs/lib/tables/documents.ipynb #b217f311
+# %% ../../nbs/lib/tables/documents.ipynb #0ea6efb5
 import re
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from html import unescape
-from itertools import takewhile
+from io import StringIO
+from itertools import pairwise, takewhile
 from typing import Any
 
 from ..core.errors import UserError
 from .markup import check_text, collapsed, to_html
 from .otsl import SPELLINGS, from_otsl
 
-# %% ../../nbs/lib/tables/documents.ipynb #b6acac40
-TABLE_TAGS = re.compile(
-    r"</table\s*>|<table(?:\s[^<>]*)?>(?=\s*<(?:t[rdhbf]|cap|col|/table|!--))", re.IGNORECASE
-)
+# %% ../../nbs/lib/tables/documents.ipynb #8da87e18
+TABLE_TAGS = re.compile(r"<(?i:/table\s*>|table(?:\s[^<>]*)?>(?=\s*<(?:t[rdhbf]|cap|col|/table|!--)))")
 CELL_TAG = re.compile(r"<t[dh][\s>]", re.IGNORECASE)
 Found = tuple[int, int, str]  # where a table starts and ends in the document, and its HTML
 
@@ -43,8 +42,8 @@ def html_tables(text: str) -> list[Found]:
         if n < len(spans) - len(opened) or CELL_TAG.search(text, start, end)
     ]
 
-# %% ../../nbs/lib/tables/documents.ipynb #9eb8ed9e
-UNDER_A_HEADER = re.compile(r"^[ \t>:-]*\|[ \t|:-]*\r?$", re.MULTILINE)
+# %% ../../nbs/lib/tables/documents.ipynb #e1a92253
+UNDER_A_HEADER = re.compile(r"[\r\n][ \t>:-]*\|[ \t|:-]*(?:[\r\n]|$)")
 
 
 def pipe_tables(text: str) -> list[Found]:
@@ -52,7 +51,16 @@ def pipe_tables(text: str) -> list[Found]:
         return []
     from markdown_it import MarkdownIt
 
-    parser, found, opening = MarkdownIt("commonmark").enable("table"), [], 0
+    parser, found, opening = (
+        MarkdownIt("commonmark").enable("table").disable(["code", "html_block", "list"]),
+        [],
+        0,
+    )
+    lines = list(StringIO(text, newline=""))
+    text = "".join(
+        line.lstrip(" \t") + "\n" * ("|" in line and "|" not in after)
+        for line, after in pairwise([*lines, ""])
+    )
     tokens, line_starts = parser.parse(text), [0, *(match.end() for match in re.finditer(r"\r\n?|\n", text))]
     for number, token in enumerate(tokens):
         opening = number if token.type in ("table_open", "fence") else opening
@@ -66,10 +74,10 @@ def pipe_tables(text: str) -> list[Found]:
             found += [(start, start, html) for html in inside]
     return found
 
-# %% ../../nbs/lib/tables/documents.ipynb #797f8333
+# %% ../../nbs/lib/tables/documents.ipynb #ff81fd2b
 DOCTAG = re.compile(r"<([felux]cel|[cr]hed|srow|nl)>")
 BARE_OTSL = re.compile(
-    r"(?:\s*(?:</?t(?:head|body|foot)>|<?(?:C|L|U|X|NL)-tag>?|\b(?:C|L|U|X|NL|[felux]cel|[cr]hed|srow|nl)\b))++\s*"
+    r"(?:\s*(?:</?t(?:head|body|foot)>|<?(?:C|L|U|X|NL)-tag>?|\b(?:C|L|U|X|NL|[felux]cel|[cr]hed|srow|nl)\b))++"
 )
 
 
@@ -93,13 +101,19 @@ def otsl_tables(text: str) -> list[Found]:
         return [(*block.span(), doctags_html(block[1])) for block in blocks] or [
             (0, len(text), doctags_html(text))
         ]
-    if BARE_OTSL.fullmatch(text) and re.search("C|cel", text):
-        return [(0, len(text), to_html(from_otsl(re.findall(r"<[^>]*>|[^\s<]+", text), strict=False)))]
-    return []
+    runs = [
+        run
+        for run in BARE_OTSL.finditer(text)
+        if run[0].strip() == text.strip() or re.search(r"\s(NL|nl)\b|NL-tag", run[0])
+    ]
+    tokens = [
+        (run.span(), re.findall(r"<[^>]*>|[^\s<]+", run[0])) for run in runs if re.search("C|cel", run[0])
+    ]
+    return [(*span, to_html(from_otsl(each, strict=False))) for span, each in tokens]
 
-# %% ../../nbs/lib/tables/documents.ipynb #242dd9d9
+# %% ../../nbs/lib/tables/documents.ipynb #f2bff092
 MOST_TABLES = 200
-ASIDE = re.compile(r"<(?:think|script|!--)", re.IGNORECASE)
+ASIDE = re.compile(r"<(?i:think|script|!--)")
 
 
 def without_asides(document: str) -> str:
@@ -118,13 +132,18 @@ def tables_in(document: str) -> list[str]:
     "The HTML of each table in `document`, in order."
     check_text(document)
     found = html_tables(text := without_asides(document))
+    if len(found) == 1 and "|" not in text and "cel>" not in text:  # as nearly always
+        return [found[0][2]]
     for start, end, _ in found[: MOST_TABLES + 1]:
         text = text[:start] + "\n" * (end - start) + text[end:]
-    if not found or "|" in text or "<nl>" in text:
-        found += [*pipe_tables(text), *otsl_tables(text)]
+    found += pipe_tables(text)
+    if "<nl>" in text or not (found or CELL_TAG.search(text)):
+        found += otsl_tables(text)
     if len(found) > MOST_TABLES:
         raise UserError(f"there are more than {MOST_TABLES} tables, which is the limit")
-    if not found and (first := re.search(r"<t(?:head|body|r|d|h)[\s>]", text, re.IGNORECASE)):
+    if not found and (
+        first := re.search(r"<t(head|body|r)[\s>]", text, re.IGNORECASE) or CELL_TAG.search(text)
+    ):
         return [f"<table>{text[first.start() :]}</table>"]
     return [html for *_, html in sorted(found, key=lambda each: each[0])]
 

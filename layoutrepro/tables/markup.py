@@ -68,12 +68,14 @@ def inline_tokens(node: LexborNode, depth: int = 0) -> list[str]:
                 tokens.append(f"</{tag}>")
     return tokens
 
-# %% ../../nbs/lib/tables/markup.ipynb #0c06f39c
+# %% ../../nbs/lib/tables/markup.ipynb #107277ec
 WHITE_SPACE = frozenset(" \t\n\r\f")
 
 
 def collapsed(tokens: list[str]) -> Content:
     "`tokens` with white space as a browser shows it."
+    if WHITE_SPACE.isdisjoint(tokens):
+        return text if len(text := "".join(tokens)) == len(tokens) else tuple(tokens)
     shown: list[str] = []
     space_at, in_line = None, False  # a space is owed only if a character follows on its line
     for token in tokens:
@@ -93,8 +95,13 @@ def collapsed(tokens: list[str]) -> Content:
 
 
 def is_tidy(text: str) -> bool:
-    "Whether there is surely nothing to collapse or compose in `text`."
-    return text.isprintable() and "  " not in text and text == text.strip() and is_normalized("NFC", text)
+    "Whether there is surely nothing to collapse or compose in `text`, which is not empty."
+    return (
+        text.isprintable()
+        and text[0] != " " != text[-1]
+        and "  " not in text
+        and (text.isascii() or is_normalized("NFC", text))
+    )
 
 
 def read_content(cell: LexborNode) -> Content:

@@ -114,7 +114,7 @@ def tables_of_file(
     except UserError as error:
         raise UserError(f"Cannot read {file}: {error}.") from None
 
-# %% ../../nbs/lib/tables/recognition.ipynb #f6e6099f
+# %% ../../nbs/lib/tables/recognition.ipynb #51d44451
 JSON_OPENING = "{ \t\n"
 HTML_OPENING = '<!doctype html><meta charset="utf-8"><meta name="generator" content="layoutrepro recognise">'
 HTML_STYLE = """<style>table { border-collapse: collapse } thead { font-weight: bold }
@@ -158,7 +158,7 @@ def as_csv(tables: Named) -> Iterator[str]:
 
 def writer_for(out: Path) -> Callable[[Named], Iterator[str]]:
     "The writer that the ending of `out` asks for, if that file may be written."
-    if (ending := out.suffix.lower()) in (".xlsx", ".xls", ".ods", ".pdf"):
+    if (ending := out.suffix.lower()) in (".xlsx", ".xls", ".ods", ".tsv", ".md", ".pdf"):
         raise UserError(f"{out} must end in .json, .html or .csv.")
     if ending != ".csv":
         check_ours(out, HTML_OPENING if ending in (".html", ".htm") else JSON_OPENING)

@@ -69,7 +69,7 @@ def fingerprint(path: str | bytes | Path) -> str | None:
         return "" if isinstance(error, FileNotFoundError | NotADirectoryError | ValueError) else None
     return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
-# %% ../../../nbs/lib/pages/batch/sheet.ipynb #c3db0b63
+# %% ../../../nbs/lib/pages/batch/sheet.ipynb #737449a1
 class ResultsFile:
     "A results file, which is read as a stream, and written only while no one else has saved it."
 
@@ -83,7 +83,11 @@ class ResultsFile:
             lines = [as_line(RESULT_COLUMNS)]
         try:
             self.header = find_header(lines)
-            names = ["path" if name == "file" else name for name in self.header.names]
+            names = (
+                self.header.names
+                if "path" in self.header.names
+                else ["path" if name == "file" else name for name in self.header.names]
+            )
             if "page" not in names or not {"confidence", "guess"} & {*names}:
                 raise UserError("it lacks `page` or `confidence`")
         except (UserError, csv.Error) as error:

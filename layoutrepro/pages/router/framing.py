@@ -100,7 +100,7 @@ def halves_of(view: View, look: Look) -> dict[str, View]:
     fold = x[(roughness + ((x - near) * CELLS) ** 2 / 4).argmin()]
     return {"left": view.part((0, 1), (0, fold)), "right": view.part((0, 1), (fold, 1))}
 
-# %% ../../../nbs/lib/pages/router/framing.ipynb #4fdcd7e9
+# %% ../../../nbs/lib/pages/router/framing.ipynb #9d4689bd
 SMALL, LOOSE = 0.3, 0.85  # a text box's share of the view: too small to trust, and worth cropping to
 MOST_CROPS = 2
 
@@ -136,7 +136,7 @@ def find_pages(view: View, router: Router, side: str | None = None, crops: int =
         look.shapes,
         route_of(router.calibrated(look.shapes), router.classes).confidence < NO_DOUBT,
     )
-    if sideways <= 0 and (is_in_doubt or width > height):
+    if sideways <= 0 and (is_in_doubt or (width > height and sideways > -8)):
         again = router.look(view.part(*box).small if tall * wide < LOOSE else with_margin(view.small))
         scores, sideways = (scores + again.shapes) / 2, max(sideways, again.scenes[1])
     if sideways > 0 and not view.is_turned:

@@ -26,7 +26,7 @@ def router_input(small: Grey, normalise: bool = True, mask: bool = True) -> Grey
     skeleton = separator_mask(even).view(np.uint8) * np.uint8(255) if mask else np.zeros_like(even)
     return np.asarray(cv2.merge([bright, even, skeleton]), np.uint8)
 
-# %% ../../../nbs/lib/pages/router/model.ipynb #beb899b3
+# %% ../../../nbs/lib/pages/router/model.ipynb #b65cc3f7
 CONVOLUTIONS = (  # size, stride and channels
     (4, 4, 16),
     (3, 2, 32),
@@ -65,7 +65,8 @@ class Look(NamedTuple):
 
 def look_at(weights: Weights, seen: Grey) -> Look:
     "A page's input → the network's outputs. A router without the further heads gives zeros for them."
-    x = np.subtract(seen, 128, dtype=np.float32)
+    x = seen.astype(np.float32)
+    x -= 128
     for n, (_, stride, _) in enumerate(CONVOLUTIONS):
         y = convolved(x, weights[f"filters.{n}"], stride)
         y += weights[f"biases.{n}"]

@@ -88,7 +88,7 @@ def read_json(file: Path, is_truth: bool) -> dict[str, Entry]:
         raise UserError(f'{file} must hold one object, {{name: html}} or {{name: {{"html": html}}}}.')
     return {name: json_entry(value, is_truth) for name, value in entries.items()}
 
-# %% ../../../nbs/lib/tables/data/named.ipynb #42b84f4d
+# %% ../../../nbs/lib/tables/data/named.ipynb #c90618b8
 DOCUMENT_ENDINGS = (".html", ".htm", ".md", ".markdown", ".doctags", ".dt", ".otsl", ".txt")
 
 
@@ -137,10 +137,10 @@ def read_tables(path: Path, is_truth: bool = False) -> dict[str, Entry]:
         raise UserError(f"There is no file or folder {path}.")
     if path.is_dir():
         return read_folder(path, is_truth)
-    if path.suffix.lower() in DOCUMENT_ENDINGS and not str(entry := read_document(path)).lstrip().startswith(
-        "{"
-    ):
-        return {path.name: entry}
+    if (ending := path.suffix.lower()) in DOCUMENT_ENDINGS:
+        entry = read_document(path)
+        if ending != ".txt" or not str(entry).lstrip().startswith("{"):
+            return {path.name: entry}
     return read_json(path, is_truth)
 
 # %% ../../../nbs/lib/tables/data/named.ipynb #74ef3559

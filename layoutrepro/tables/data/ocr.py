@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['OCR_FORMATS', 'tsv_pages', 'hocr_pages', 'alto_pages', 'ocr_format', 'read_ocr_table']
 
-# %% ../../../nbs/lib/tables/data/ocr.ipynb #fa54b23d
+# %% ../../../nbs/lib/tables/data/ocr.ipynb #11482ebb
 import csv
 import re
 from collections.abc import Sequence
 from io import StringIO
-from itertools import compress, dropwhile
+from itertools import compress, dropwhile, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from .sample import Box, Sample, chosen_page, is_within, make_sample
 from ..grid import Table
 from ..pubtabnet import read_bounds
 
-# %% ../../../nbs/lib/tables/data/ocr.ipynb #651cbd59
+# %% ../../../nbs/lib/tables/data/ocr.ipynb #3a06c36b
 def tsv_pages(data: bytes) -> list[list[Box]]:
     "Tesseract quotes nothing, but a spreadsheet that saves its file does."
     lines = [line for line in StringIO(data.decode("utf-8-sig"), newline="") if line.strip(" ,;\t\r\n")]
@@ -31,15 +31,19 @@ def tsv_pages(data: bytes) -> list[list[Box]]:
     header, *rows = csv.reader(
         lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if is_saved else csv.QUOTE_NONE
     )
-    pages: dict[int, list[Box]] = {}
-    for row in (
-        dict(zip((name.strip().lower() for name in header), cells)) for cells in rows if cells != header
-    ):
-        left, top, width, height = (float(row[name]) for name in ("left", "top", "width", "height"))
-        pages.setdefault(int(float(row["page_num"])), []).append(
-            Box((left, top, left + width, top + height), row.get("text", ""))
+    pages, names = dict[int, list[Box]](), [name.strip().lower() for name in header]
+    for row in (dict(zip_longest(names, cells, fillvalue="")) for cells in rows if cells != header):
+        page, left, top, width, height = (
+            int(row[name]) for name in ("page_num", "left", "top", "width", "height")
         )
-    return list(pages.values())
+        if not 0 < page < 100_000:
+            raise ValueError(f"its page_num is {page}")
+        pages.setdefault(page, []).append(Box((left, top, left + width, top + height), row["text"]))
+    return (
+        [pages.get(number, []) for number in range(1, max(pages, default=0) + 1)]
+        if len(pages) > 1
+        else [*pages.values()]
+    )
 
 
 def hocr_pages(data: bytes) -> list[list[Box]]:
@@ -64,9 +68,9 @@ def alto_pages(data: bytes) -> list[list[Box]]:
     document = etree.fromstring(data, etree.XMLParser(resolve_entities=False))
     return [[word(string) for string in page.iter("{*}String")] for page in document.iter("{*}Page")]
 
-# %% ../../../nbs/lib/tables/data/ocr.ipynb #32d805cb
+# %% ../../../nbs/lib/tables/data/ocr.ipynb #b01c8d71
 OCR_FORMATS = {
-    "Tesseract's TSV": (rb'(?i)level"?[\t,;]"? ?page_num', tsv_pages),
+    "Tesseract's TSV": (rb'(?i)page_num"? *[\t,;]|[\t,;] *"?page_num', tsv_pages),
     "ALTO": (rb"<(\w+:)?alto[\s>]", alto_pages),
     "hOCR": (rb"ocrx?_(page|word|line)", hocr_pages),
 }
@@ -89,6 +93,7 @@ def read_ocr_table(file: Path, page: int | None = None, area: Sequence[float] | 
         raise UserError(
             f"it is not sound as {name}: {'it lacks ' * isinstance(error, KeyError)}{error}"
         ) from None
+    pages = pages or [[]]
     words = (
         word._replace(content=" ".join(str(word.content).split()))
         for word in pages[chosen_page(page, len(pages)) - 1]
