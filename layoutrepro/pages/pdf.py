@@ -3,9 +3,10 @@
 # %% auto #0
 __all__ = ['PICTURE_FILTERS', 'check_picture', 'is_sole_picture', 'read_pdf_page']
 
-# %% ../../nbs/lib/pages/pdf.ipynb #a955b67c
+# %% ../../nbs/lib/pages/pdf.ipynb #e8e31762
 import math
-from contextlib import closing
+import zlib
+from contextlib import closing, suppress
 from io import BytesIO
 from typing import Any
 
@@ -15,7 +16,7 @@ from pypdfium2 import raw
 from ..core.errors import UserError
 from .images import Grey, check_size, image_to_grey, read_image
 
-# %% ../../nbs/lib/pages/pdf.ipynb #ff7c2601
+# %% ../../nbs/lib/pages/pdf.ipynb #9efaf9f7
 PICTURE_FILTERS = (["DCTDecode"], ["JPXDecode"])
 
 
@@ -26,10 +27,22 @@ def check_picture(picture: Any) -> None:
     elif filters:  # fax or JBIG2
         picture.get_bitmap()
     else:
-        stored, drawn = len(picture.get_data(decode_simple=True)), picture.get_metadata().bits_per_pixel
+        is_deflated = picture.get_filters() == [
+            "FlateDecode"
+        ]  # zlib checks its checksum, and PDFium does not
+        stored, drawn = 0, picture.get_metadata().bits_per_pixel
+        with suppress(zlib.error):
+            stored = len(
+                zlib.decompressobj().decompress(picture.get_data(), 8 * width * height + height)
+                if is_deflated
+                else picture.get_data(decode_simple=True)
+            )
         needed = {bits: height * math.ceil(width * bits / 8) for bits in (1, 2, 4, 8, drawn or 8)}
         # PDFium reports the depth that it draws at, which may be more than the file's.
-        if stored < needed[drawn or 8] and not any(0 <= stored - size <= 2 for size in needed.values()):
+        # A predictor adds one byte to each row.
+        if stored < needed[drawn or 8] and not any(
+            stored - size in (0, 1, 2, height) for size in needed.values()
+        ):
             raise UserError("cannot be decoded: a picture on the page is cut short or damaged")
 
 # %% ../../nbs/lib/pages/pdf.ipynb #92ce7b75

@@ -142,13 +142,13 @@ def readable(ledger: pd.DataFrame) -> pd.DataFrame:
     }
     return pd.DataFrame(columns)
 
-# %% ../../nbs/lib/repro/ledger.ipynb #6b4856c8
+# %% ../../nbs/lib/repro/ledger.ipynb #3367ec8c
 HEADLINES = {  # each claim, and the data sets on which the README quotes it
     "both-over-binary": "generated-clean",
     "flips-over-binary": "generated-clean",
     "masking-over-binary": "generated-clean",
     "masking-resists-shortcut": "planted",
-    "convnext-over-resnet": "varied",
+    "convnext-over-resnet": "generated",
     "table-errors-within-2": "true structure",
     "pointer-gain": "",
     "released-over-baseline": "real",
