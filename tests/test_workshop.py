@@ -124,6 +124,7 @@ ANSWERS = {  # right answers; and wrong ones, each with its hint or with none
             lambda p: np.argmax(entr(p).sum()): "axis=1",
             lambda p: entr(p).sum(1).argmin(): "minus sign",
             lambda p: entr(p).argmax(): None,
+            lambda p: p.var(1).argmin(): None,
         },
     ),
     "position_accuracy": (
@@ -133,6 +134,7 @@ ANSWERS = {  # right answers; and wrong ones, each with its hint or with none
         ],
         {
             lambda p, t: len(p.items() & t.items()): "a count",
+            lambda p, t: sum(a == b for a, b in zip(p.values(), t.values())) / len(t): "by order",
             lambda p, t: len(p.keys() & t.keys()) / len(t): None,
         },
     ),
@@ -148,7 +150,11 @@ ANSWERS = {  # right answers; and wrong ones, each with its hint or with none
             lambda d, alpha: np.maximum(alpha * 0.5 ** d.numpy(), 0.5),
             lambda d, alpha: [max(alpha / 2 ** int(n), 0.5) for n in d],
         ],
-        {lambda d, alpha: alpha / 2**d: "under 0.5", lambda d, alpha: (alpha / (2 * d)).clamp(min=0.5): None},
+        {
+            lambda d, alpha: alpha / 2**d: "under 0.5",
+            lambda d, alpha: (alpha // 2**d).clamp(min=0.5): "rounds down",
+            lambda d, alpha: (alpha / (2 * d)).clamp(min=0.5): None,
+        },
     ),
     "loss": (
         [loss_in_place, loss_by_loop, lambda *case: loss_in_place(*case)[None].requires_grad_()],
@@ -185,6 +191,11 @@ def test_the_table_lesson_works_with_exercises_skipped(capsys):
     exec(solved, namespace)
     assert "ours stands in" in (said := capsys.readouterr().out) and "✓ `my_gap_loss`" in said
 
+    namespace["distances"] = lambda at, n: (at - at[n]).abs().sum(1).tolist()
+    namespace["weights"] = hers = lambda d, alpha=8: np.maximum(alpha / 2 ** d.numpy(), 0.5)
+    exec(solved, namespace)
+    assert capsys.readouterr().out.startswith("✓") and namespace["weights"] is hers
+
     check = partial(checks.check_deceiver, rows=namespace["rows"], as_html=namespace["as_html"])
     for right in (without_first_row, lambda rows: np.array([["", "", ""], *rows])):
         check(right)
@@ -197,8 +208,17 @@ def test_the_table_lesson_works_with_exercises_skipped(capsys):
             check(wrong)
 
 
+def test_an_error_in_an_answer_names_the_case_and_is_no_blank():
+    with pytest.raises(RuntimeError) as caught:
+        checks.check_weights(lambda d, alpha: alpha / 2 ^ d)
+    assert re.search(r"α = 8.*`\*\*`", *caught.value.__notes__, re.DOTALL)
+    with pytest.raises(NotYet, match="For U, "):
+        checks.check_mirror_label(MIRRORS.get)
+
+
 def test_a_pasted_table_keeps_its_cells(capsys):
     namespace, text = lesson("tables"), '\t"two\nlines"\tC:\\new\r\n名前\t"say ""hi"""\t<b>\r\n'
     assert namespace["pasted"](text) == [["", "two\nlines", "C:\\new"], ["名前", 'say "hi"', "<b>"]]
+    assert namespace["pasted"]('\n"\t1\nc\t2') == [[], ['"', "1"], ["c", "2"]]
     namespace["compare"](text, text.replace("名前", "名"))
     assert "PA 0.833" in capsys.readouterr().out

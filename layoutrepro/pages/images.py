@@ -61,7 +61,7 @@ def image_to_grey(image: Image.Image) -> Grey:
         image = image.getchannel("L") if image.mode == "LAB" else image.convert("L")
     return np.asarray(image)
 
-# %% ../../nbs/lib/pages/images.ipynb #634c31b0
+# %% ../../nbs/lib/pages/images.ipynb #a5db863e
 SIDE = 224  # of a thumbnail, which is the size that the paper's networks see
 MAX_PIXELS, ENOUGH = 600_000_000, 2 * SIDE
 TOO_LARGE = f"the page has more than {MAX_PIXELS:,} pixels, which is the limit"
@@ -99,7 +99,9 @@ def as_cause() -> Iterator[None]:
     except UserError:
         raise
     except UnidentifiedImageError:
-        raise UserError("not an image or a PDF, or a picture's header is damaged") from None
+        raise UserError(
+            "not an image in a known format, such as JPEG, nor a PDF; or its header is damaged"
+        ) from None
     except Image.DecompressionBombError:
         raise UserError(TOO_LARGE) from None
     except Exception as error:
@@ -132,7 +134,7 @@ def read_image(file: IO[bytes], at_least: int, frame: int = 0, exif: bool = True
             return small_grey(coarse, at_least)
     return small_grey(image, at_least)
 
-# %% ../../nbs/lib/pages/images.ipynb #1168ccc6
+# %% ../../nbs/lib/pages/images.ipynb #0e1074a8
 ONE_PDF_AT_A_TIME = Lock()  # PDFium is not safe for threads, which a Dask worker may have
 
 
@@ -141,7 +143,9 @@ def open_scan(path: str | os.PathLike[str], at_least: int = ENOUGH) -> Iterator[
     "A reader for each page. Opening and reading raise `UserError`, with the cause but not the file's name."
     with as_cause():
         if stat.S_ISDIR(mode := os.stat(path).st_mode):
-            raise UserError("a folder that cannot be listed")
+            raise UserError(
+                "a folder, and not a file" if os.access(path, os.R_OK) else "a folder that cannot be listed"
+            )
         if not stat.S_ISREG(mode):
             raise UserError("not an ordinary file")
         with open(path, "rb") as file:

@@ -68,7 +68,7 @@ def inline_tokens(node: LexborNode, depth: int = 0) -> list[str]:
                 tokens.append(f"</{tag}>")
     return tokens
 
-# %% ../../nbs/lib/tables/markup.ipynb #107277ec
+# %% ../../nbs/lib/tables/markup.ipynb #f58b5441
 WHITE_SPACE = frozenset(" \t\n\r\f")
 
 
@@ -105,11 +105,11 @@ def is_tidy(text: str) -> bool:
 
 
 def read_content(cell: LexborNode) -> Content:
-    "What `cell` shows. Most cells are one piece of tidy text, plain or bold, and skip the walk."
+    "What `cell` shows. Most cells are one piece of tidy text, plain, indented or bold, and skip the walk."
     if (child := cell.first_child) is None:
         return ""
     if child.next is None:
-        if (text := child.text_content) and is_tidy(text):
+        if (text := child.text_content) and (not (text := text.strip(" \t\n\r\f")) or is_tidy(text)):
             return text
         inner = child.first_child if child.tag == "b" else None
         if inner is not None and inner.next is None and (text := inner.text_content) and is_tidy(text):

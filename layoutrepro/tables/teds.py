@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['Node', 'Tree', 'as_tree', 'table_tree', 'reference_tokens', 'reference_span', 'reference_nodes', 'reference_tree',
-           'subtree_ends', 'compare_subtrees', 'settle_leaves', 'key_roots', 'tree_distance', 'rename_costs',
-           'tree_similarity', 'browser_tree', 'matched_tables', 'teds']
+           'subtree_ends', 'compare_subtrees', 'settle_leaves', 'key_roots', 'tree_distance', 'distinct_nodes',
+           'rename_costs', 'tree_similarity', 'browser_tree', 'matched_tables', 'teds']
 
 # %% ../../nbs/lib/tables/teds.ipynb #0da8465a
 import warnings
@@ -168,16 +168,33 @@ def tree_distance(depths_a: NDArray, depths_b: NDArray, rename: NDArray) -> floa
             compare_subtrees(a, b, depths_a, ends_a, ends_b, rename, rows)
     return rename[0, 0]
 
-# %% ../../nbs/lib/tables/teds.ipynb #14786d2f
+# %% ../../nbs/lib/tables/teds.ipynb #f7ba9856
+def distinct_nodes(tree: Tree, numbers: dict[Hashable, int]) -> tuple[list[int], list[Content], list[int]]:
+    "The distinct nodes' numbered kinds and their contents, and each node's place among them."
+    seen: dict[tuple[Hashable, Content], int] = {}
+    places = [seen.setdefault(node, len(seen)) for node in zip(tree.kinds, tree.contents)]
+    return (
+        [numbers.setdefault(kind, len(numbers)) for kind, _ in seen],
+        [content for _, content in seen],
+        places,
+    )
+
+
 def rename_costs(a: Tree, b: Tree, structure_only: bool = False) -> NDArray[np.float64]:
     "(nodes of a, nodes of b): the cost of matching each with each."
-    numbers: dict[Hashable, int] = {kind: n for n, kind in enumerate({*a.kinds, *b.kinds})}
-    kinds_a, kinds_b = (np.array([numbers[kind] for kind in tree.kinds]) for tree in (a, b))
-    differ = kinds_a[:, None] != kinds_b
-    if structure_only:
-        return differ.astype(np.float64)
-    costs = cdist(a.contents, b.contents, scorer=Levenshtein.normalized_distance, dtype=np.float64)
-    return np.maximum(costs, differ, out=costs)
+    (kinds_a, contents_a, places_a), (kinds_b, contents_b, places_b) = (
+        distinct_nodes(a, kinds := {}),
+        distinct_nodes(b, kinds),
+    )
+    costs = np.not_equal.outer(kinds_a, kinds_b).astype(np.float64)
+    if not structure_only:
+        np.maximum(
+            costs,
+            cdist(contents_a, contents_b, scorer=Levenshtein.normalized_distance, dtype=np.float64),
+            out=costs,
+        )
+    costs = costs.take(places_a, axis=0)
+    return costs.take(places_b, axis=1)
 
 # %% ../../nbs/lib/tables/teds.ipynb #8ee8820a
 def tree_similarity(pred: Tree, true: Tree, structure_only: bool = False, reference: bool = False) -> float:

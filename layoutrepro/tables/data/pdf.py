@@ -104,7 +104,7 @@ def words_on(page: Any) -> Iterator[Word]:
                     boxes[start:end],
                 )
 
-# %% ../../../nbs/lib/tables/data/pdf.ipynb #bfc66102
+# %% ../../../nbs/lib/tables/data/pdf.ipynb #8e9675b4
 PIXELS_A_LINE = 14
 
 
@@ -112,7 +112,7 @@ def rules_in(image: NDArray, words: Bounds, line: float) -> Bounds:
     "The level and upright edges in a grey image. `words` and the height of a `line` are in pixels."
     is_free, found = np.full(image.shape, 255, np.uint8), []
     for left, top, right, bottom in (
-        (words + np.array([0, 0.08, 0, -0.06]) * line).round().astype(int).clip(0).tolist()
+        (words + np.array([0, 0.02, 0, -0.06]) * line).round().astype(int).clip(0).tolist()
     ):
         is_free[top:bottom, left:right] = 0
     for along in ((0, 1), (1, 0)):
