@@ -188,7 +188,7 @@ def line_of(boxes, **more):
 @pytest.mark.parametrize("case", cases("boxes"), ids=lambda case: case["name"])
 def test_boxes_as_people_have_them(tmp_path, case):
     (tmp_path / "in.jsonl").write_text(line_of(case["boxes"]))
-    done = run("layoutrepro", "recognise", "in.jsonl", *case["options"], cwd=tmp_path)
+    done = run("layoutrepro", "recognise", "in.jsonl", "--out", "pred.json", *case["options"], cwd=tmp_path)
     if case["rows"]:
         assert texts_of(json.loads((tmp_path / "pred.json").read_text())["a.png"]) == case["rows"]
     else:

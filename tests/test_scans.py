@@ -152,7 +152,12 @@ def test_a_tiff_of_any_layout_gives_its_pixels(page, tmp_path, form):
         ("CMYK", "raw"),
         ("CMYK", "jpeg"),
         ("RGB", "jpeg"),
-        ("YCbCr", "raw"),
+        ("YCbCr", "tiff_lzw"),
+        pytest.param(
+            "YCbCr",
+            "raw",
+            marks=pytest.mark.skipif(Image.__version__ < "13", reason="an older Pillow fails on it"),
+        ),
         ("LAB", "raw"),
     ],
 )
