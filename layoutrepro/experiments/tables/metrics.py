@@ -18,7 +18,7 @@ from ...core.plotting import GREY, OURS, PAPER, forest, one_legend, panels
 from ...core.stats import Estimate, estimate, estimate_difference, estimate_share, pooled_ratio
 from ...repro.ledger import Finding, data_name, read_claims
 
-# %% ../../../nbs/lib/experiments/tables/metrics.ipynb #03f37e68
+# %% ../../../nbs/lib/experiments/tables/metrics.ipynb #f9583f73
 SCORES = ("TEDS-S", "TEDS", "PA")
 SIZES = {"up to 20 cells": (1, 20), "21 to 50": (21, 50), "51 to 100": (51, 100), "over 100": (101, np.inf)}
 ERRORS = [f"errors_at_{distance}" for distance in range(1, 9)]  # the last takes in all that are further
@@ -43,7 +43,8 @@ def mean_score(tables: pd.DataFrame, score: str) -> Estimate:
         return Estimate(np.nan)
     counts = by_article(tables, *RATIOS[score](tables))
     is_share = score in ("grids right", "disagreement")
-    return estimate_share(counts, len(tables) / tables.seed.nunique()) if is_share else estimate(counts)
+    found = estimate_share(counts, len(tables) / tables.seed.nunique()) if is_share else estimate(counts)
+    return found._replace(high=min(found.high, 1))
 
 
 def gain(tables: pd.DataFrame, baseline: pd.DataFrame, score: str) -> Estimate:
