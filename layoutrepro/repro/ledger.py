@@ -142,13 +142,15 @@ def readable(ledger: pd.DataFrame) -> pd.DataFrame:
     }
     return pd.DataFrame(columns)
 
-# %% ../../nbs/lib/repro/ledger.ipynb #3367ec8c
+# %% ../../nbs/lib/repro/ledger.ipynb #a9accf09
 HEADLINES = {  # each claim, and the data sets on which the README quotes it
     "both-over-binary": "generated-clean",
     "flips-over-binary": "generated-clean",
     "masking-over-binary": "generated-clean",
     "masking-resists-shortcut": "planted",
+    "convnext-over-vit": "generated",
     "convnext-over-resnet": "generated",
+    "aulc-full-over-baseline": "generated",
     "table-errors-within-2": "true structure",
     "pointer-gain": "",
     "released-over-baseline": "real",

@@ -42,7 +42,7 @@ def predictions(pages: PageSet, probabilities: NDArray) -> pd.DataFrame:
     }
     return pd.DataFrame(columns)
 
-# %% ../../../nbs/lib/experiments/layout/metrics.ipynb #2d7451a3
+# %% ../../../nbs/lib/experiments/layout/metrics.ipynb #0e524068
 def by_book(pages: pd.DataFrame, counts: Any) -> pd.DataFrame:
     "Columns of counts, with a row for each page, indexed by seed and book."
     return pd.DataFrame(
@@ -68,7 +68,10 @@ def accuracy(pages: pd.DataFrame) -> Estimate:
 def accuracy_gain(pages: pd.DataFrame, baseline: pd.DataFrame) -> Estimate:
     "Accuracy less that of `baseline`, on the same pages with the same seeds."
     ours, theirs = (by_book(each, [each.truth == each.predicted, 1]) for each in (pages, baseline))
-    return estimate_difference(ours, theirs)
+    found = estimate_difference(ours, theirs)
+    return found._replace(
+        low=max(found.low, -1), high=min(found.high, 1)
+    )  # one dominant book can carry them past
 
 
 def f1_counts(pages: pd.DataFrame, classes: Sequence[str] = LABELS) -> pd.DataFrame:
