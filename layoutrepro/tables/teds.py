@@ -168,7 +168,7 @@ def tree_distance(depths_a: NDArray, depths_b: NDArray, rename: NDArray) -> floa
             compare_subtrees(a, b, depths_a, ends_a, ends_b, rename, rows)
     return rename[0, 0]
 
-# %% ../../nbs/lib/tables/teds.ipynb #f7ba9856
+# %% ../../nbs/lib/tables/teds.ipynb #1499fba4
 def distinct_nodes(tree: Tree, numbers: dict[Hashable, int]) -> tuple[list[int], list[Content], list[int]]:
     "The distinct nodes' numbered kinds and their contents, and each node's place among them."
     seen: dict[tuple[Hashable, Content], int] = {}
@@ -182,9 +182,9 @@ def distinct_nodes(tree: Tree, numbers: dict[Hashable, int]) -> tuple[list[int],
 
 def rename_costs(a: Tree, b: Tree, structure_only: bool = False) -> NDArray[np.float64]:
     "(nodes of a, nodes of b): the cost of matching each with each."
+    numbers: dict[Hashable, int] = {}
     (kinds_a, contents_a, places_a), (kinds_b, contents_b, places_b) = (
-        distinct_nodes(a, kinds := {}),
-        distinct_nodes(b, kinds),
+        distinct_nodes(tree, numbers) for tree in (a, b)
     )
     costs = np.not_equal.outer(kinds_a, kinds_b).astype(np.float64)
     if not structure_only:
