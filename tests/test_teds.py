@@ -1,3 +1,4 @@
+from copy import deepcopy
 from random import Random
 
 import numpy as np
@@ -110,16 +111,27 @@ def written(node):
     return f"<{node.label}>{''.join([*node.tokens, *map(written, node.children)])}</{node.label.split()[0]}>"
 
 
+def with_a_few_slips(table, rng):
+    changed = deepcopy(table)
+    parents = [node for depth, node in changed.walk() if depth and node.children]
+    for parent in rng.sample(parents, min(len(parents), rng.randint(1, 3))):
+        child = parent.children.pop(rng.randrange(len(parent.children)))
+        for _ in range(rng.randint(0, 2)):
+            parent.children.insert(rng.randint(0, len(parent.children)), deepcopy(child))
+    return changed
+
+
 @pytest.mark.parametrize("structure_only", [False, True])
-@pytest.mark.parametrize("seed", range(30))
-def test_teds_agrees_with_apted_on_random_tables(seed, structure_only):
+@pytest.mark.parametrize("seed", range(90))
+def test_teds_agrees_with_apted_on_random_and_nearly_equal_tables(seed, structure_only):
     def rename(x, y):
         if x.label != y.label:
             return 1
         return 0 if structure_only else Levenshtein.normalized_distance(x.tokens, y.tokens)
 
     rng = Random(seed)
-    trees = random_table(rng), random_table(rng)
+    table = random_table(rng)
+    trees = table, with_a_few_slips(table, rng) if seed % 3 else random_table(rng)
     distance = APTED(*trees, Costs(rename)).compute_edit_distance()
     pred, true = (f"<html><body>{written(tree)}</body></html>" for tree in trees)
     pred_nodes, true_nodes = (len(list(tree.walk())) - 1 for tree in trees)

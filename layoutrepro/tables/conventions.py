@@ -53,7 +53,7 @@ def plain_table(table: Table) -> Table:
 def as_plain(html: str) -> Reading:
     return Reading(tree := table_tree(table := plain_table(read_truth(html))), tree, table)
 
-# %% ../../nbs/lib/tables/conventions.ipynb #f4ed2386
+# %% ../../nbs/lib/tables/conventions.ipynb #335dc032
 def tidied(html: str) -> str:
     inside = re.sub(r"(?s)\A.*?<table[^>]*>|</table>(?!.*</table>).*", "", html)
     head, end, body = inside.rpartition("</thead>")
@@ -67,7 +67,7 @@ def tidied(html: str) -> str:
 
 def as_the_gap_paper(html: str) -> Reading:
     structure, rows = reference_tree(tidied(html)), list[list[Cell]]()
-    for kind, content in zip(structure.kinds, structure.contents):
+    for _, kind, content in structure.nodes:
         if kind == "tr":
             rows.append([])
         elif isinstance(kind, tuple) and rows:
