@@ -206,13 +206,12 @@ def differing_parts(a: list[Node], b: list[Node]) -> tuple[list[Node], list[Node
         return differing_parts(of_a[0], of_b[0])
     return [a[0], *chain(*of_a)], [b[0], *chain(*of_b)]
 
-# %% ../../nbs/lib/tables/teds.ipynb #fab70015
+# %% ../../nbs/lib/tables/teds.ipynb #d36634cf
 def tree_similarity(pred: Tree, true: Tree, structure_only: bool = False, reference: bool = False) -> float:
     "TEDS of two trees."
-    a, b = (
-        [(depth, kind, "") for depth, kind, _ in tree.nodes] if structure_only else tree.nodes
-        for tree in (pred, true)
-    )
+    a, b = pred.nodes, true.nodes
+    if structure_only:
+        a, b = ([(depth, kind, "") for depth, kind, _ in nodes] for nodes in (a, b))
     if a == b:
         return 1.0
     a, b = differing_parts(a, b)
