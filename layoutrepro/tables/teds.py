@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['Node', 'Tree', 'table_tree', 'reference_tokens', 'reference_span', 'reference_nodes', 'reference_tree',
            'subtree_ends', 'compare_subtrees', 'settle_leaves', 'key_roots', 'tree_distance', 'distinct_nodes',
-           'rename_costs', 'subtrees', 'differing_parts', 'tree_similarity', 'browser_tree', 'matched_tables', 'teds']
+           'rename_costs', 'subtrees', 'differing_parts', 'without_contents', 'tree_similarity', 'browser_tree',
+           'matched_tables', 'teds']
 
 # %% ../../nbs/lib/tables/teds.ipynb #a00b49a3
 import warnings
@@ -206,12 +207,14 @@ def differing_parts(a: list[Node], b: list[Node]) -> tuple[list[Node], list[Node
         return differing_parts(of_a[0], of_b[0])
     return [a[0], *chain(*of_a)], [b[0], *chain(*of_b)]
 
-# %% ../../nbs/lib/tables/teds.ipynb #d36634cf
+# %% ../../nbs/lib/tables/teds.ipynb #87dc14be
+def without_contents(nodes: list[Node]) -> list[Node]:
+    return [(depth, kind, "") for depth, kind, _ in nodes]
+
+
 def tree_similarity(pred: Tree, true: Tree, structure_only: bool = False, reference: bool = False) -> float:
     "TEDS of two trees."
-    a, b = pred.nodes, true.nodes
-    if structure_only:
-        a, b = ([(depth, kind, "") for depth, kind, _ in nodes] for nodes in (a, b))
+    a, b = (without_contents(tree.nodes) if structure_only else tree.nodes for tree in (pred, true))
     if a == b:
         return 1.0
     a, b = differing_parts(a, b)
