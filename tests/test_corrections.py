@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,12 @@ from PIL import Image, ImageOps
 
 from layoutrepro.core.errors import UserError
 from layoutrepro.pages.archive import classify
+from layoutrepro.pages.batch.corrections import is_same_page, signature
 from layoutrepro.pages.batch.resume import ResumeState
 from layoutrepro.pages.batch.sheet import fingerprint
+from layoutrepro.pages.images import thumbnail
 from layoutrepro.pages.routing import load_page_model, save_page_model
-from layoutrepro.pages.synthetic import collection
+from layoutrepro.pages.synthetic import collection, page_of, random_book
 from layoutrepro.pages.teaching import train
 
 CORRECTED = [("a.jpg", 1, "O"), ("b.pdf", 1, "L"), ("b.pdf", 2, "U"), ("b.pdf", 3, "L_mirror")]
@@ -176,6 +179,7 @@ def test_a_shortened_row_is_a_correction(folder, ending):
         (b"b.pdf,2", b"b.pdf,two", "line 4 has no path or page"),
         (b"b.pdf,2", b"a.jpg,1", "lines 2 and 4 correct one page differently"),
         (b"1,L,L,", b"1,L,O,", "line 3 the label and the shape disagree"),
+        (b"path,page", b"scans/c.jpg,1,O\r\npath,page", "above the header"),
         (b"torn", b"d\xe9chir\xe9", "UTF-8"),
     ],
 )
@@ -302,3 +306,64 @@ def test_train_measures_accuracy_on_checked_pages_only(folder, capsys):
         ]
     )
     assert train("pages.csv", "model", steps=2).value == 0 and "6 are checked" in capsys.readouterr().out
+
+
+def test_different_pages_on_one_dark_bed_are_not_taken_for_each_other():
+    book = random_book("clean", rng := np.random.default_rng(0))
+    pages = (page_of(book, "C", rng).image for _ in range(20))
+    signatures = [
+        signature(thumbnail(np.pad(page, [(0, size) for size in page.shape], constant_values=10)))
+        for page in pages
+    ]
+    assert not any(is_same_page(*pair) for pair in combinations(signatures, 2))
+
+
+def test_a_correction_follows_a_page_that_is_converted_and_renamed_at_once(corrected):
+    Image.open(corrected / "a.jpg").resize((1001, 1403)).save(corrected / "folio 1.tif")
+    (corrected / "a.jpg").unlink()
+    classify(corrected)
+    assert answers() == [("folio 1.tif", 1, "O"), *CORRECTED[1:]]
+
+
+def test_a_correction_that_was_taken_back_stays_so(corrected, page):
+    original = (file := corrected / "a.jpg").read_bytes()
+    page.rotate(180).save(file)
+    classify(corrected)
+    file.write_bytes(original)
+    classify(corrected)
+    save([rows()[0] | {"label": ""}, *rows()[1:]])
+    classify(corrected)
+    file.rename(corrected / "z.jpg")
+    classify(corrected)
+    assert ("z.jpg", 1, "L") in answers()
+
+
+def test_a_folder_renamed_in_a_copied_project(corrected, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path_factory.mktemp("copies") / "project"))
+    classify(corrected.rename("shelf 4"))
+    assert_corrected()
+
+
+def test_deleting_columns_checks_nothing(corrected):
+    save([{name: row[name] for name in ("path", "page", "label", "confidence")} for row in rows()])
+    assert classify(corrected).checked == 0 and answers() == CORRECTED
+
+
+def test_the_first_releases_corrections_outlive_renaming_and_splitting(folder, page):
+    Image.fromarray(np.hstack([page, ImageOps.mirror(page)])).save("c.png")
+    lines = ["scans/a.jpg,1,O,L,0.999,", "scans/b.pdf,1,U,U,0.950,", "c.png,1,O,O,0.950,"]
+    Path("pages.csv").write_text("\n".join(["path,page,label,shape,confidence,error", *lines, ""]))
+    with closing(sqlite3.connect("pages.csv.state")) as state, state:
+        state.execute("CREATE TABLE scans (path BLOB PRIMARY KEY, shown TEXT UNIQUE, stamp, model, pages)")
+        for file in folder.iterdir():
+            state.execute(
+                "INSERT INTO scans VALUES (?, ?, ?, 'old', 1)",
+                (bytes(file.resolve()), str(file), fingerprint(file)),
+            )
+    classify([folder.rename("shelf"), "c.png"])
+    Path("shelf/b.pdf").rename("shelf/book.pdf")
+    classify("shelf")
+    assert {("a.jpg", 1, "O"), ("book.pdf", 1, "U"), ("c.png", 1, "L_mirror")} < set(answers()) and len(
+        rows()
+    ) == 6
+    assert [row["note"] for row in rows() if row["side"]] == ["was O as one page"] * 2

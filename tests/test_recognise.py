@@ -16,10 +16,12 @@ import pytest
 from conftest import cases, run, write_pubtables
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
 from pypdfium2 import PdfDocument
 
 from layoutrepro.core.errors import UserError
 from layoutrepro.experiments.tables.scorers import icdar_samples
+from layoutrepro.tables.data.ocr import read_ocr_table
 from layoutrepro.tables.data.pdf import read_pdf_table
 from layoutrepro.tables.data.sample import Box, Sample, make_sample, with_bounds
 from layoutrepro.tables.grid import cell_positions
@@ -317,3 +319,61 @@ def test_the_recogniser_on_real_pdfs(real_data):
         "plain",
     )
     assert np.mean([row.teds for row in scored.rows]) > 0.98
+
+
+GRID = [
+    ["Country", "Net sales", "Total area"],
+    ["France", "67", "551"],
+    ["Spain", "47", "505"],
+    ["Italy", "59", "302"],
+    ["Malta", "1", "3"],
+]
+
+
+def printed(tmp_path, texts):
+    "The table that is read from a PDF of these (text, x, y, style), with y pointing down."
+    ax = Figure((500 / 72, 300 / 72)).add_axes(
+        (0, 0, 1, 1), xlim=(-50, 450), ylim=(200, -100), frameon=False, xticks=[], yticks=[]
+    )
+    for text, x, y, style in texts:
+        ax.text(x, y, text, **{"size": 10, "family": "DejaVu Sans", "rotation_mode": "anchor"} | style)
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        ax.figure.savefig(file := tmp_path / "table.pdf")
+    return texts_of(recognise([read_pdf_table(file)])[0][1])
+
+
+LEVEL = [(text, 160 * k, 16 * r, {}) for r, row in enumerate(GRID) for k, text in enumerate(row)]
+AS_PRINTED = {
+    "skewed": [(text, x, y - 0.052 * x, {"rotation": 3}) for text, x, y, _ in LEVEL],
+    "a watermark": [("DRAFT", 100, 80, {"size": 50, "rotation": 30, "color": "0.98"}), *LEVEL],
+    "printed twice": [*LEVEL, *((text, x + 0.3, y, {}) for text, x, y, _ in LEVEL[:3])],
+    "turned headings": [*((text, x + 9, y, {"rotation": 90}) for text, x, y, _ in LEVEL[:3]), *LEVEL[3:]],
+}
+
+
+@pytest.mark.parametrize("how", AS_PRINTED)
+def test_a_pdf_as_it_may_be_printed(tmp_path, how):
+    assert printed(tmp_path, AS_PRINTED[how]) == GRID
+
+
+def test_hebrew_is_read_by_where_its_letters_lie(tmp_path):
+    from_the_left, font = "(םילקש) 15 ריחמ", get_font(findfont("DejaVu Sans"))
+    font.set_size(10, 72)
+    widths = [font.load_char(ord(letter)).linearHoriAdvance / 2**16 for letter in from_the_left]
+    letters = [(letter, x, 0, {}) for letter, x in zip(from_the_left, np.cumsum([0, *widths]))]
+    assert printed(tmp_path, [*letters, *LEVEL[1:]])[0][0] == "מחיר 15 (שקלים)"
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "<span class=ocrx_cinfo title='x_bboxes 0 0 5 9'>4</span> <span class=ocrx_cinfo title='x_bboxes "
+        "5 0 9 9'>2</span>",
+        "42 <span class=ocrx_cinfo><span class=ocrx_cinfo title='x_confs 0'>A</span></span>",
+    ],
+)
+def test_hocr_with_detail_about_each_character(tmp_path, inside):
+    (file := tmp_path / "a.hocr").write_text(
+        f"<div class=ocr_page><span class=ocrx_word title='bbox 0 0 9 9'>{inside}</span>"
+    )
+    assert read_ocr_table(file).contents == ["42"]

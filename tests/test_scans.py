@@ -221,6 +221,15 @@ def test_a_pdf_whose_picture_does_not_decode_is_an_error(page, tmp_path):
             route(file)
 
 
+def test_a_fax_picture_with_a_hole_is_an_error(page, tmp_path):
+    page.convert("1", dither=Image.Dither.NONE).save(file := tmp_path / "a.pdf")
+    assert b"CCITTFaxDecode" in (whole := file.read_bytes()) and route(file).label == "L"
+    middle = len(whole) // 2
+    file.write_bytes(whole[:middle] + bytes(500) + whole[middle + 500 :])
+    with pytest.raises(UserError, match="cut short or damaged"):
+        route(file)
+
+
 def test_each_scene_gets_its_pages_labels(page, tmp_path):
     negative, (width, height) = ImageOps.invert(page), page.size
     spread = Image.fromarray(np.hstack([page, ImageOps.mirror(page)]))

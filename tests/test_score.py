@@ -12,6 +12,7 @@ from conftest import cases, run
 from layoutrepro.core.errors import UserError
 from layoutrepro.core.io import PACKAGE
 from layoutrepro.tables import scoring
+from layoutrepro.tables.conventions import CONVENTIONS
 from layoutrepro.tables.documents import tables_in
 from layoutrepro.tables.markup import from_html, to_html
 from layoutrepro.tables.otsl import from_otsl, to_otsl
@@ -147,6 +148,11 @@ ONE, OTHER = "<table><tr><td>a</td></tr></table>", "<table><tr><td>b</td></tr></
         ("Use <td> cells: <tr><td>a</td></tr>", ["a"]),
         ("Here it is:\n```\nC C NL C C NL\n```", [""]),
         ("a | b, or vitamin C", []),
+        (f"A draft: {OTHER}</think>{ONE}", ["a"]),
+        (f'{ONE}<table summary="p > 0.05"><style></style><tr><td>b</table>', ["a", "b"]),
+        ("Each <tr> is a row: <tr><td>a</td></tr>", ["a"]),
+        ("<fcel>a<nl>\n<fcel>b<nl>\nSome text.\n<fcel>c</fcel><nl>", ["ab", "c"]),
+        ("I use <fcel> for cells, and no <otsl>:\n```\n<fcel>a<nl><fcel>b\n```", ["ab"]),
     ],
 )
 def test_every_table_of_a_document_is_found_once(document, texts):
@@ -165,7 +171,7 @@ def test_otsl_in_any_spelling_has_its_structure(tmp_path, tokens):
     assert score_files(*files, tmp_path / "out.csv").rows[0].teds_s == 1
 
 
-@pytest.mark.parametrize("name", ["lines.json", "lines.txt", "lines"])
+@pytest.mark.parametrize("name", ["lines.json", "lines.txt", "lines.otsl", "lines"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_json_lines_under_any_ending(tmp_path, name, count):
     html = {"structure": {"tokens": ["<tr>", "<td>", "</td>", "</tr>"]}, "cells": [{"tokens": ["a"]}]}
@@ -252,3 +258,10 @@ def test_a_full_disk_leaves_the_earlier_scores(tmp_path, monkeypatch):
     with pytest.raises(OSError):
         score_files(tables, tables, out)
     assert out.read_bytes() == before and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_a_wrong_markdown_header_costs_something_under_every_convention(convention):
+    pred, true = (f"| {title} |\n|---|\n| c |" for title in "ab")
+    [row] = score_tables({"a.doctags.txt": pred}, {"a.md": true}, convention).rows
+    assert 0.5 < row.teds < 1 and (row.pa, row.cells) == (0.5, 2)

@@ -114,7 +114,7 @@ def tables_of_file(
     except UserError as error:
         raise UserError(f"Cannot read {file}: {error}.") from None
 
-# %% ../../nbs/lib/tables/recognition.ipynb #51d44451
+# %% ../../nbs/lib/tables/recognition.ipynb #47ddf7ba
 JSON_OPENING = "{ \t\n"
 HTML_OPENING = '<!doctype html><meta charset="utf-8"><meta name="generator" content="layoutrepro recognise">'
 HTML_STYLE = """<style>table { border-collapse: collapse } thead { font-weight: bold }
@@ -174,7 +174,7 @@ def writer_for(out: Path) -> Callable[[Named], Iterator[str]]:
 
 
 def recognise_file(
-    tables: str | Path,
+    file: str | Path,
     out: str | Path,
     page: int | None = None,
     area: str | Sequence[float] | None = None,
@@ -200,12 +200,12 @@ def recognise_file(
                 if skipped and skipped[0].name
                 else ". Give a PDF, an OCR file, or JSON lines with `filename` and `html.cells`"
             )
-            raise UserError(f"No table in {tables} could be read{cause}.")
+            raise UserError(f"No table in {file} could be read{cause}.")
 
-    found = tables_of_file(Path(tables), page, read_area(area), origin)
+    found = tables_of_file(Path(file), page, read_area(area), origin)
     with (
         atomic_write(Path(out)) as partial,
-        partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        partial.open("w", encoding="utf-8", errors="replace", newline="") as opened,
     ):
-        file.writelines(write(usable(found)))
+        opened.writelines(write(usable(found)))
     return len(names), len(skipped)

@@ -15,28 +15,34 @@ from .sheet import Row
 from ..data.sheets import spelling
 from ..reflections import class_of
 
-# %% ../../../nbs/lib/pages/batch/corrections.ipynb #808d19f8
+# %% ../../../nbs/lib/pages/batch/corrections.ipynb #cfabb430
 def signature(small: NDArray) -> str:
     "It starts with a letter, or a spreadsheet might take it for a number."
     import cv2  # a worker runs this, and the parent needs no OpenCV
 
-    waves = cv2.dct(cv2.resize(small, (56, 56), interpolation=cv2.INTER_AREA).astype(np.float32))
-    return "c" + np.packbits(waves[5:21, 5:13] > 0).tobytes().hex()
+    coarse = cv2.resize(small.astype(np.float32), (56, 56), interpolation=cv2.INTER_AREA)
+    detail = coarse - cv2.GaussianBlur(coarse, (0, 0), 2)
+    waves = cv2.dct(detail / (cv2.GaussianBlur(np.abs(detail), (0, 0), 2) + 2))[14:30, 12:20]
+    return (
+        "c" + np.packbits(waves > np.abs(waves).mean() / 4).tobytes().hex()
+    )  # a sign would be noise, near zero
 
 
 def is_signature(text: str) -> bool:
     return bool(re.fullmatch("c[0-9a-f]{32}", text))
 
 
-def is_same_page(one: str, other: str) -> bool:
+def is_same_page(one: str, other: str, most_bits: int = 16) -> bool:
     "A row with no signature is taken at its word."
     return (
-        not (is_signature(one) and is_signature(other)) or (int(one, 16) ^ int(other, 16)).bit_count() <= 14
+        not (is_signature(one) and is_signature(other))
+        or (int(one, 16) ^ int(other, 16)).bit_count() <= most_bits
     )
 
-# %% ../../../nbs/lib/pages/batch/corrections.ipynb #92c60b3a
+# %% ../../../nbs/lib/pages/batch/corrections.ipynb #a9d876c4
 def is_ticked(cell: str) -> bool:
-    return cell.lower() not in ("", "no", "n", "false", "0")
+    "Spreadsheets write FALSE in their own language."
+    return not re.fullmatch(r"|no?|non|nein|not\b.*|fa(lse|lsch|ux|lso)|onwaar|[-0?]", cell.lower())
 
 
 def is_ambiguous(row: Row, names: Mapping[str, str]) -> bool:
@@ -60,7 +66,7 @@ def as_corrected(row: Row, names: Mapping[str, str]) -> Row:
         label=class_of(shape), shape=shape, error="", side=row.side.lower(), note=note, checked=checked
     )
 
-# %% ../../../nbs/lib/pages/batch/corrections.ipynb #46ae8745
+# %% ../../../nbs/lib/pages/batch/corrections.ipynb #bba87041
 OUR_NOTES = {
     "sideways": "the page lies on its side, so its label is in doubt",
     "negative": "the scan is a negative",
@@ -79,9 +85,10 @@ def noted(row: Row, *ours: str) -> Row:
 
 def persons_work(row: Row) -> str:
     "All that a person has put into a row, as text to compare. It is empty if there is nothing."
-    return "\0".join([row.shape * bool(row.checked), noted(row).note, *row.extra]).rstrip("\0")
+    is_theirs = bool(row.checked) or "disputed" in row.note.split("; ")
+    return "\0".join([row.shape * is_theirs, noted(row).note, *row.extra]).rstrip("\0")
 
-# %% ../../../nbs/lib/pages/batch/corrections.ipynb #6887f431
+# %% ../../../nbs/lib/pages/batch/corrections.ipynb #ecb566a5
 def updated(old: Row, new: Row, router_label: str = "") -> Row:
     kept = noted(new._replace(note=old.note, extra=old.extra), new.note)
     if old.checked:
@@ -107,4 +114,7 @@ def merged(old: Sequence[Row], new: Sequence[Row], router_label: str = "") -> li
     if new[0].error or (is_worked and set(by_side) != {row.side for row in new}):
         moved = (row._replace(path=path, page=page, content=new[0].content or row.content) for row in old)
         return [noted(row, "unreadable" * bool(new[0].error)) for row in moved]
+    if len(old) < len(new) and not old[0].guess and old[0].label not in ("", *(row.label for row in new)):
+        remark = "; ".join(filter(None, [old[0].note, f"was {old[0].label} as one page"]))
+        by_side = {row.side: old[0]._replace(note=remark) for row in new}
     return [updated(by_side.get(row.side, max(old, key=persons_work)), row, router_label) for row in new]

@@ -4,7 +4,7 @@
 __all__ = ['SCHEMA', 'real_folder', 'row_from', 'canonical_path', 'file_named', 'stem_and_folder', 'EarlierRows', 'ResumeState',
            'holds_files', 'unanswered', 'is_carried_on', 'finish', 'open_resume_state']
 
-# %% ../../../nbs/lib/pages/batch/resume.ipynb #81b4cf54
+# %% ../../../nbs/lib/pages/batch/resume.ipynb #ffa353ca
 import csv
 import json
 import math
@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -66,7 +66,7 @@ def row_from(text: str) -> Row:
     *cells, extra = json.loads(text)
     return Row._make([*cells, tuple(extra)])
 
-# %% ../../../nbs/lib/pages/batch/resume.ipynb #ca9d766d
+# %% ../../../nbs/lib/pages/batch/resume.ipynb #46781e19
 real_folder = lru_cache(maxsize=64)(os.path.realpath)
 
 
@@ -81,10 +81,13 @@ def file_named(name: str, recorded: str | None, old_home: str | None, home: str)
     if recorded and old_home == home:
         return recorded
     beside = recorded and old_home and os.path.join(home, os.path.relpath(recorded, old_home))
-    places = [canonical_path(place) for place in (beside, name, recorded, os.path.join(home, name)) if place]
-    return next(filter(os.path.lexists, places), recorded or canonical_path(name))
+    fixed = (
+        recorded if os.path.isabs(name) else None
+    )  # a copied project's relative names do not mean the original's files
+    places = [canonical_path(place) for place in (beside, name, fixed, os.path.join(home, name)) if place]
+    return next(filter(os.path.lexists, places), fixed or places[0])
 
-# %% ../../../nbs/lib/pages/batch/resume.ipynb #94ea2471
+# %% ../../../nbs/lib/pages/batch/resume.ipynb #ee7ddae4
 def stem_and_folder(row: Row) -> tuple[str, str]:
     folder, name = os.path.split(row.path)
     return os.path.splitext(name)[0], os.path.basename(folder)
@@ -222,11 +225,34 @@ class EarlierRows:
             now and not is_same_page(row.content, Answer(*json.loads(now[0])).content)
         )
 
-    def with_pixels_of(self, new: Row) -> list[tuple[int, Row]]:
+    @cached_property
+    def lost_work(self) -> list[tuple[bytes, int, str]]:
+        "The file, page and signature of each row that a person worked on and whose file is gone."
+        found = self.execute(
+            "SELECT path, page, content FROM sheet WHERE has_work AND content != '' AND path NOT NULL"
+        )
+        return [each for each in found if fingerprint(each[0]) == ""]
+
+    def sign_moved_rows(self, file: bytes, new: Row) -> None:
+        "A row from 0.1.0 has no signature. If its file is gone, it takes that of one with its name and size."
+        query = """SELECT place, path FROM sheet JOIN scans USING (path)
+            WHERE content = '' AND stem = ? AND page = ? AND stamp LIKE ? || ' %'"""
+        size = (fingerprint(file) or "gone").split()[0]
+        for place, path in self.execute(query, (stem_and_folder(new)[0], new.page, size)).fetchall():
+            if fingerprint(path) == "":
+                self.execute(
+                    "UPDATE sheet SET content = ?1, row = json_set(row, '$[10]', ?1) WHERE place = ?2",
+                    (new.content, place),
+                )
+
+    def with_pixels_of(self, file: bytes, new: Row) -> list[tuple[int, Row]]:
         """The earlier rows of a page that has these pixels under another name.
 
         The nearer its name the better, and one that has moved comes before one that was only copied.
         """
+        if not new.content or not (self.count or self.earlier.exists()):
+            return []
+        self.sign_moved_rows(file, new)
         stem, folder = stem_and_folder(new)
         searches = {
             "stem = ? AND page = ? AND folder = ? AND path NOT NULL": (stem, new.page, folder),
@@ -234,7 +260,7 @@ class EarlierRows:
             "stem = ? AND page = ? AND has_work = 1 AND path NOT NULL": (stem, new.page),
             "content = ? AND has_work = 1 AND path NOT NULL": (new.content,),
         }
-        for where, values in searches.items() if new.content and self.count else ():
+        for where, values in searches.items():
             found = self.execute(
                 f"SELECT path, content, has_work, row FROM sheet WHERE {where} LIMIT 1000", values
             )
@@ -250,12 +276,20 @@ class EarlierRows:
             if ranked:
                 has_moved, _, path, page = max(ranked, key=lambda each: each[:2])
                 return [(place if has_moved else -1, row) for place, row in self.of_page(path, page)]
+        for path, page, content in self.lost_work:  # converted and renamed, with no name to go by
+            if is_same_page(content, new.content, most_bits=10):
+                return self.of_page(path, page)
         set_aside = self.execute(
             "SELECT row FROM sheet WHERE content = ? AND path IS NULL ORDER BY place DESC", (new.content,)
+        ).fetchall()
+        current = self.execute(
+            "SELECT path, row FROM sheet WHERE content = ? AND path NOT NULL", (new.content,)
         )
+        if set_aside and any(self.has_moved(path, row_from(text)) for path, text in current):
+            return []  # the page had a row after those, and its correction was taken back
         return [(-1, row_from(text)) for (text,) in set_aside]
 
-# %% ../../../nbs/lib/pages/batch/resume.ipynb #5b398ece
+# %% ../../../nbs/lib/pages/batch/resume.ipynb #eb6e5538
 class ResumeState(EarlierRows):
     "What is known about a results file's pages, and what is left to do."
 
@@ -336,7 +370,7 @@ class ResumeState(EarlierRows):
         new, own = answer.rows(name), self.of_page(path, answer.page)
         old = [
             (place, row) for place, row in own if is_same_page(row.content, answer.content)
-        ] or self.with_pixels_of(new[0])
+        ] or self.with_pixels_of(path, new[0])
         by_side = {
             row.side: row
             for _, row in sorted(old, key=lambda each: (bool(each[1].checked), bool(persons_work(each[1]))))

@@ -44,7 +44,7 @@ def corrected(scores: NDArray, known: NDArray, is_right: NDArray) -> NDArray:
         weights -= slope * 1.5 / (0.6 + len(known))
     return softmax(scores + features(scores) @ weights)
 
-# %% ../../../nbs/lib/pages/batch/session.ipynb #5cb0f453
+# %% ../../../nbs/lib/pages/batch/session.ipynb #ea8e0d21
 READING_SECONDS = 0.25  # at each turn
 
 
@@ -96,8 +96,9 @@ class LabellingSession:
         if (version := fingerprint(self.labels)) != self.version:
             rows = read_sheet(self.labels).rows if version and self.labels.stat().st_size else []
             self.known = {
-                self.name_of(*(cells.get(c, "") for c in ("file", "page", "side"))): cells.get("label", "")
+                self.name_of(*(cells.get(c, "") for c in ("file", "page", "side"))): cells["label"]
                 for _, cells in rows
+                if cells.get("label")
             }
             self.version = version
 

@@ -69,7 +69,7 @@ def fingerprint(path: str | bytes | Path) -> str | None:
         return "" if isinstance(error, FileNotFoundError | NotADirectoryError | ValueError) else None
     return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
-# %% ../../../nbs/lib/pages/batch/sheet.ipynb #737449a1
+# %% ../../../nbs/lib/pages/batch/sheet.ipynb #753a3ba1
 class ResultsFile:
     "A results file, which is read as a stream, and written only while no one else has saved it."
 
@@ -115,6 +115,7 @@ class ResultsFile:
                 name: cells[n] if name == "path" else cells[n].strip() for name, n in self.places.items()
             }
             extra = (*(cells[n] for n in self.extra), *cells[len(self.header.names) :])
+            named.setdefault("shape", named["label"])  # a deleted column is no sign of a correction
             named["page"] = max(0, page_number(named["page"]))
             yield place, Row(**named, extra=extra)
 

@@ -79,10 +79,19 @@ def labelled(cells: dict[str, str], folder: Path, names: tuple[str, ...]) -> Lab
         side * (side in ("left", "right")),
     )
 
-# %% ../../../nbs/lib/pages/data/labels.ipynb #6c1b03c9
+# %% ../../../nbs/lib/pages/data/labels.ipynb #2001ac95
 def read_labels(labels: Path, own_classes: bool = False, rows: list[SheetRow] | None = None) -> pd.DataFrame:
     "A row for each page of the file, or of `rows`. Unless `own_classes`, every label must be ours."
     rows = read_sheet(labels).rows if rows is None else rows
+    if not all(
+        row.cells.get("label") for row in rows
+    ):  # the widget answers an empty row with a row of its own
+        answered = {page_name(cells, labels.parent) for _, cells in rows if cells.get("label")}
+        rows = [
+            row
+            for row in rows
+            if row.cells.get("label") or page_name(row.cells, labels.parent) not in answered
+        ]
     pages: dict[tuple[Path, int, str], Labelled] = {}
     where = f"{labels}"
     try:
@@ -104,7 +113,7 @@ def read_real_pages(data: Path) -> pd.DataFrame:
         raise UserError(f"{labels} lists no pages.")
     return pages
 
-# %% ../../../nbs/lib/pages/data/labels.ipynb #abf9c2cd
+# %% ../../../nbs/lib/pages/data/labels.ipynb #1f27d8f0
 class PageName(NamedTuple):
     "A file's absolute path, a page from 1, and a side of a spread. Page 0 and an empty side stand for all."
 
@@ -149,7 +158,9 @@ def rows_for(sheet: Sheet, name: PageName, folder: Path) -> list[SheetRow]:
 def add_label(labels: Path, name: PageName, shape: str, book: str = "") -> None:
     "Add a row, and any column that it needs. A page that already has a label is refused."
     with changing(labels) as (lines, header, rows):
-        if earlier := rows_for(Sheet(lines, header, rows), name, labels.parent):
+        if earlier := [
+            row for row in rows_for(Sheet(lines, header, rows), name, labels.parent) if row.cells.get("label")
+        ]:
             raise UserError(f"This page has been labelled {earlier[0].cells.get('label')} meanwhile.")
         cells = {
             "file": Path(os.path.relpath(name.file, os.path.realpath(labels.parent))).as_posix(),

@@ -88,7 +88,7 @@ def read_json(file: Path, is_truth: bool) -> dict[str, Entry]:
         raise UserError(f'{file} must hold one object, {{name: html}} or {{name: {{"html": html}}}}.')
     return {name: json_entry(value, is_truth) for name, value in entries.items()}
 
-# %% ../../../nbs/lib/tables/data/named.ipynb #c90618b8
+# %% ../../../nbs/lib/tables/data/named.ipynb #298ae38a
 DOCUMENT_ENDINGS = (".html", ".htm", ".md", ".markdown", ".doctags", ".dt", ".otsl", ".txt")
 
 
@@ -137,17 +137,17 @@ def read_tables(path: Path, is_truth: bool = False) -> dict[str, Entry]:
         raise UserError(f"There is no file or folder {path}.")
     if path.is_dir():
         return read_folder(path, is_truth)
-    if (ending := path.suffix.lower()) in DOCUMENT_ENDINGS:
+    if path.suffix.lower() in DOCUMENT_ENDINGS:
         entry = read_document(path)
-        if ending != ".txt" or not str(entry).lstrip().startswith("{"):
+        if not re.match(r'\s*\{\s*"', str(entry)):
             return {path.name: entry}
     return read_json(path, is_truth)
 
-# %% ../../../nbs/lib/tables/data/named.ipynb #74ef3559
+# %% ../../../nbs/lib/tables/data/named.ipynb #4c1ef33c
 def bare_name(name: str) -> str:
     "`name` without what differs between ways of saving it."
     return re.sub(
-        r"(\.(png|jpe?g|tiff?|bmp|gif|webp|jp2|pdf))?(\.(html?|md|markdown|doctags|dt|otsl|txt))?$",
+        r"(\.(png|jpe?g|tiff?|bmp|gif|webp|jp2|pdf))?(\.(html?|md|markdown|doctags|dt|otsl|txt)){0,2}$",
         "",
         unicodedata.normalize("NFC", name).casefold(),
         count=1,

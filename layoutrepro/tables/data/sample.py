@@ -96,7 +96,7 @@ def with_bounds(sample: Sample, bounds: Bounds) -> Sample:
         rules=sample.rules
     )
 
-# %% ../../../nbs/lib/tables/data/sample.ipynb #b422331d
+# %% ../../../nbs/lib/tables/data/sample.ipynb #460909a0
 def is_within(bounds: Bounds, area: Sequence[float] | None) -> NDArray[np.bool_]:
     "Which boxes have their centre in `area`: left, top, right and bottom. With no area, all do."
     centres = (bounds[:, :2] + bounds[:, 2:]) / 2
@@ -110,9 +110,9 @@ def is_within(bounds: Bounds, area: Sequence[float] | None) -> NDArray[np.bool_]
 def chosen_page(page: int | None, count: int) -> int:
     if page is None and count > 1:
         raise UserError(f"it has {count} pages; say which with --page")
-    if not 1 <= (page := 1 if page is None else page) <= count:
-        raise UserError(f"it has no page {page}; its pages count from 1 to {count}")
-    return page
+    if not isinstance(page := 1 if page is None else page, int | np.integer) or not 1 <= page <= count:
+        raise UserError(f"it has no page {page!r}; its pages count from 1 to {count}")
+    return int(page)
 
 # %% ../../../nbs/lib/tables/data/sample.ipynb #0726602c
 LEVELS = ("cell", "line", "word")

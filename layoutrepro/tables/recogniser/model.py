@@ -4,7 +4,7 @@
 __all__ = ['STEPS', 'merged_cells', 'table_from', 'direction', 'in_reading_order', 'takes_no_space', 'cell_content', 'Recogniser',
            'save_recogniser', 'load_recogniser', 'by_clustering']
 
-# %% ../../../nbs/lib/tables/recogniser/model.ipynb #214e8d03
+# %% ../../../nbs/lib/tables/recogniser/model.ipynb #0c25afc1
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from ..data.sample import Sample, boxes_by_cell, joined, lines_of
 from ..grid import Cell, Content, Section, Table
 from ..pointer.features import axis_layout, clustered, cores_of
 from .network import slot_scores
-from .phrases import Clues, Phrases, clues_of, phrases_of, plain_text
+from .phrases import Clues, Phrases, clues_of, phrases_of, plain_text, slope_of
 from layoutrepro.tables.recogniser.slots import (
     Bands,
     bands_at,
@@ -60,7 +60,7 @@ def table_from(owner: NDArray, head: int, contents: Mapping[int, Content]) -> Ta
         [Section(tag, part) for tag, part in (("thead", rows[:head]), ("tbody", rows[head:])) if part]
     )
 
-# %% ../../../nbs/lib/tables/recogniser/model.ipynb #a3c992dd
+# %% ../../../nbs/lib/tables/recogniser/model.ipynb #cc067bac
 def direction(content: Content) -> int:
     "1 for text that runs to the right, -1 for text that runs to the left, and 0 for numbers and signs."
     kinds = Counter(map(unicodedata.bidirectional, plain_text(content)))
@@ -94,11 +94,14 @@ def cell_content(sample: Sample, phrases: Phrases, numbers: list[int]) -> Conten
     is_leftwards = direction(" ".join(phrases.texts[number] for number in numbers)) < 0
     first, *others = (content for line in parts for content in in_reading_order(line, is_leftwards))
     for content in others:
-        is_close = takes_no_space(plain_text(first)[-1]) and takes_no_space(plain_text(content)[0])
+        meeting = plain_text(first)[-1], plain_text(content)[0]
+        is_close = any(map(takes_no_space, meeting)) and all(
+            takes_no_space(each) or not each.isalpha() for each in meeting
+        )
         first = joined([first, content], "" if is_close else " ")
     return first
 
-# %% ../../../nbs/lib/tables/recogniser/model.ipynb #ea340828
+# %% ../../../nbs/lib/tables/recogniser/model.ipynb #12a82031
 STEPS = ("columns", "rows", "cells")
 
 
@@ -120,6 +123,10 @@ class Recogniser:
         "Only the boxes and any rules are looked at."
         if not len(sample.bounds):
             return Table([])
+        if sample.rules is not None and slope_of(
+            sample.bounds
+        ):  # a skewed page's rules were not read rightly
+            sample = sample._replace(rules=None)
         clues, (down, across) = clues_of(phrases := phrases_of(sample)), spans_of(phrases)
         rows, columns = fine_bands(down), fine_bands(across)
         starts_column = self.scores("columns", phrases, clues, rows, columns).mean(axis=0)[:, 0]
