@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SCORES', 'SIZES', 'ERRORS', 'RATIOS', 'NEAR', 'FAR', 'WITHIN_CLAIMS', 'by_article', 'mean_score', 'gain', 'by_arm',
            'end_to_end_flaw', 'detectable', 'errors_in', 'share_within', 'errors_removed', 'errors_chart',
-           'errors_table', 'error_findings', 'gains_chart', 'gains_table']
+           'share_removed', 'errors_table', 'error_findings', 'gains_chart', 'gains_table']
 
 # %% ../../../nbs/lib/experiments/tables/metrics.ipynb #cf5cbcb3
 from collections.abc import Callable, Mapping, Sequence
@@ -98,7 +98,7 @@ def errors_removed(tables: pd.DataFrame, baseline: pd.DataFrame, distances: slic
     before, after = errors_in(baseline, distances), errors_in(tables, distances)
     return estimate(by_article(baseline, before - after, before), pooled_ratio)
 
-# %% ../../../nbs/lib/experiments/tables/metrics.ipynb #de38c856
+# %% ../../../nbs/lib/experiments/tables/metrics.ipynb #9f050fba
 WITHIN_CLAIMS = {"table-errors-at-1": 1, "table-errors-within-2": 2, "table-errors-within-4": 4}
 
 
@@ -129,6 +129,11 @@ def errors_chart(pairs: Mapping[str, Sequence[pd.DataFrame]]) -> Figure:
     return figure
 
 
+def share_removed(baseline: pd.DataFrame, with_gap: pd.DataFrame, within: slice) -> str:
+    found = errors_removed(with_gap, baseline, within)
+    return f"{found:.0%}" if found.high - found.low < 10 else "too few errors to say"
+
+
 def errors_table(pairs: Mapping[str, Sequence[pd.DataFrame]]) -> pd.DataFrame:
     ranges = {"1": slice(1), "2": slice(1, 2), "3 to 4": slice(2, 4), "5 or more": slice(4, None)}
     table = [
@@ -136,7 +141,7 @@ def errors_table(pairs: Mapping[str, Sequence[pd.DataFrame]]) -> pd.DataFrame:
             data_name(dataset),
             name,
             *(f"{errors_in(tables, within).sum() / tables.seed.nunique():.1f}" for tables in pair),
-            f"{errors_removed(pair[1], pair[0], within):.0%}",
+            share_removed(*pair, within),
         )
         for dataset, pair in pairs.items()
         for name, within in ranges.items()

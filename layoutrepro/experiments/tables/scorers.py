@@ -94,7 +94,7 @@ def disagreement(rows: pd.DataFrame) -> Estimate:
     )
     return estimate_share(counts.set_index(["seed", "article"])[["hit", "n"]], rows["name"].nunique())
 
-# %% ../../../nbs/lib/experiments/tables/scorers.ipynb #6bf64943
+# %% ../../../nbs/lib/experiments/tables/scorers.ipynb #d0c24db4
 @dataclass(frozen=True)
 class WithoutStep(Recogniser):
     step: str
@@ -136,7 +136,7 @@ def method_rows(number: int, sample: Sample, boxes: str) -> Iterator[dict[str, A
             yield about | {"convention": "default"} | table_scores(table, sample)
 
 
-@task("recogniser-test", version=2)
+@task("recogniser-test", version=3)
 def recogniser_test(corpus: Corpus, weights_digest: str) -> Arrays:
     "Columns with a row for each table, kind of box, method and convention."
     read = read_corpus(replace(corpus, most=(0, corpus.most[1]), level="word"))
