@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-# %% ../../nbs/lib/core/stats.ipynb #d6e541c6
+# %% ../../nbs/lib/core/stats.ipynb #39cc650b
 class Estimate(NamedTuple):
     "A value and its 95% interval, which is NaN for a value that is exact."
 
@@ -31,7 +31,10 @@ class Estimate(NamedTuple):
 
     def points(self, spec: str = "+.1f") -> str:
         "A fraction and its interval, times 100."
-        return format(Estimate(100 * self.value, 100 * self.low, 100 * self.high), spec)
+        value, low, high = (
+            100 * round(each, 9) for each in self[:3]
+        )  # so that a tie prints as it does from the ledger
+        return format(Estimate(value, low, high), spec)
 
 # %% ../../nbs/lib/core/stats.ipynb #4b3720b6
 Statistic = Callable[[NDArray], NDArray]

@@ -142,11 +142,13 @@ def readable(ledger: pd.DataFrame) -> pd.DataFrame:
     }
     return pd.DataFrame(columns)
 
-# %% ../../nbs/lib/repro/ledger.ipynb #a9accf09
+# %% ../../nbs/lib/repro/ledger.ipynb #8866c128
 HEADLINES = {  # each claim, and the data sets on which the README quotes it
     "both-over-binary": "generated-clean",
     "flips-over-binary": "generated-clean",
     "masking-over-binary": "generated-clean",
+    "both-over-masking": "generated-clean",
+    "mask-over-flips": "generated-clean",
     "masking-resists-shortcut": "planted",
     "convnext-over-vit": "generated",
     "convnext-over-resnet": "generated",

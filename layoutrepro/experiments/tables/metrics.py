@@ -98,7 +98,7 @@ def errors_removed(tables: pd.DataFrame, baseline: pd.DataFrame, distances: slic
     before, after = errors_in(baseline, distances), errors_in(tables, distances)
     return estimate(by_article(baseline, before - after, before), pooled_ratio)
 
-# %% ../../../nbs/lib/experiments/tables/metrics.ipynb #9f050fba
+# %% ../../../nbs/lib/experiments/tables/metrics.ipynb #da09e9bb
 WITHIN_CLAIMS = {"table-errors-at-1": 1, "table-errors-within-2": 2, "table-errors-within-4": 4}
 
 
@@ -141,7 +141,7 @@ def errors_table(pairs: Mapping[str, Sequence[pd.DataFrame]]) -> pd.DataFrame:
             data_name(dataset),
             name,
             *(f"{errors_in(tables, within).sum() / tables.seed.nunique():.1f}" for tables in pair),
-            share_removed(*pair, within),
+            share_removed(pair[0], pair[1], within),
         )
         for dataset, pair in pairs.items()
         for name, within in ranges.items()
