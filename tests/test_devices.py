@@ -135,4 +135,4 @@ def test_the_paper_profile_redraws_what_goes_beyond_the_paper(tmp_path, empty_ca
 
 def test_a_wide_network_without_an_image_takes_micro_batches_too():
     assert PointerConfig(image=None).micro_batch <= 8 and sweeps.SMALL_SCALE.config.micro_batch >= 64
-    assert "a search, then 12 runs" in planned_runs(Experiment("paper", seed_count=2), ["gap_pointer"])
+    assert "runs small in every profile" in planned_runs(Experiment("paper", seed_count=2), ["gap_pointer"])

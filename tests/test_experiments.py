@@ -8,7 +8,7 @@ from conftest import write_pubtables
 
 from layoutrepro.core.parallel import run_all
 from layoutrepro.core.training import Schedule
-from layoutrepro.experiments.layout import sweeps as layout_sweeps
+from layoutrepro.experiments.layout import plans
 from layoutrepro.experiments.layout.ablation import ablation, masking_readings, tune_ablation
 from layoutrepro.experiments.layout.plans import ABLATION_ARMS, PAGE_COUNTS, READINGS, Pages, final_accuracy
 from layoutrepro.experiments.layout.router import router_ablation
@@ -56,7 +56,7 @@ def test_the_ablations_arms_train_on_what_their_names_say():
         (flip_controls, 4),
         (planted_shortcut, 4),
         (router_ablation, 4),
-        (learning_curves, 2),
+        (learning_curves, 3),
     ],
 )
 def test_each_layout_arm_gives_its_own_predictions(experiment, count):
@@ -66,7 +66,7 @@ def test_each_layout_arm_gives_its_own_predictions(experiment, count):
 def test_settings_are_chosen_on_validation_pages_that_are_in_no_other_set(monkeypatch):
     seen = []
     monkeypatch.setattr(
-        layout_sweeps, "run_all", lambda task, jobs, *rest: seen.extend(jobs) or run_all(task, jobs, *rest)
+        plans, "run_all", lambda task, jobs, *rest: seen.extend(jobs) or run_all(task, jobs, *rest)
     )
     tuned = tune_ablation(pages := Pages(SMOKE), "clean")
     assert {name for (run,) in seen for name in run.tests} == {"validation"}

@@ -149,5 +149,5 @@ def test_sigterm_ends_a_reproductions_kernel_and_workers(tmp_path, empty_cache):
 
 
 def test_an_unreadable_source_is_not_blamed_on_the_cache(tmp_path, empty_cache):
-    with pytest.raises(UserError, match="Cannot read .*gone.jsonl"):
+    with pytest.raises(UserError, match="There is no file .*gone.jsonl"):
         Dataset(replace(Corpus(), sources=(tmp_path / "gone.jsonl",)))

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Scene', 'resized', 'on_a_bed', 'trimmed', 'spread_of', 'random_scene']
 
-# %% ../../../nbs/lib/pages/generator/scenes.ipynb #a29e906b
+# %% ../../../nbs/lib/pages/generator/scenes.ipynb #4224e926
 from typing import NamedTuple
 
 import cv2
@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .text import log_uniform
-from ..images import SIDE, Grey
-from ..router.model import CELLS
+from ..images import CELLS, SIDE, Grey
 
 # %% ../../../nbs/lib/pages/generator/scenes.ipynb #d6fbc88b
 class Scene(NamedTuple):

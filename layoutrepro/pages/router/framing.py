@@ -4,7 +4,7 @@
 __all__ = ['LEAST_SIDE', 'SMALL', 'LOOSE', 'MOST_CROPS', 'TEXT_COLOUR', 'INSET_COLOUR', 'View', 'view_of', 'text_box',
            'halves_of', 'FoundPage', 'with_margin', 'find_pages', 'tint_of', 'readable_image', 'tinted']
 
-# %% ../../../nbs/lib/pages/router/framing.ipynb #51088da4
+# %% ../../../nbs/lib/pages/router/framing.ipynb #e671b670
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..images import ENOUGH, SIDE, Grey, Scan, as_grey, read_scan, shrunk, thumbnail
+from ..images import CELLS, ENOUGH, SIDE, Grey, Scan, as_grey, read_scan, shrunk, thumbnail
 from ..masking import grey_quantile
-from .model import CELLS, NO_DOUBT, Look, Router, route_of, softmax
+from .model import NO_DOUBT, Look, Router, route_of, softmax
 
 # %% ../../../nbs/lib/pages/router/framing.ipynb #5692ad9a
 LEAST_SIDE = 280  # pixels, below which a part is read again

@@ -4,7 +4,7 @@
 __all__ = ['SCALE', 'RouterNetwork', 'weights_of', 'network_of', 'RouterConfig', 'augmented', 'training_batches', 'router_losses',
            'best_temperature', 'router_schedule', 'trained_router']
 
-# %% ../../../nbs/lib/pages/router/train.ipynb #c6871d83
+# %% ../../../nbs/lib/pages/router/train.ipynb #4f10e203
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,17 +23,9 @@ from ...core.device import Hardware, seeded
 from ...core.training import Schedule, backpropagated, training_loop
 from ..generator.scanning import archive_pages
 from ..generator.scenes import Scene, random_scene
-from ..images import SIDE, Grey
+from ..images import CELLS, SIDE, Grey
 from ..reflections import ROUTER_SHAPES, Flip
-from layoutrepro.pages.router.model import (
-    CELLS,
-    CONVOLUTIONS,
-    MAPS_FROM,
-    Router,
-    Weights,
-    router_input,
-    softmax,
-)
+from .model import CONVOLUTIONS, MAPS_FROM, Router, Weights, router_input, softmax
 
 # %% ../../../nbs/lib/pages/router/train.ipynb #445ab12f
 SCALE = 64  # grey levels to one unit
