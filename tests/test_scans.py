@@ -156,7 +156,9 @@ def test_a_tiff_of_any_layout_gives_its_pixels(page, tmp_path, form):
         pytest.param(
             "YCbCr",
             "raw",
-            marks=pytest.mark.skipif(Image.__version__ < "13", reason="an older Pillow fails on it"),
+            marks=pytest.mark.skipif(
+                int(Image.__version__.split(".")[0]) < 13, reason="an older Pillow fails on it"
+            ),
         ),
         ("LAB", "raw"),
     ],
@@ -219,6 +221,48 @@ def test_a_pdf_whose_picture_does_not_decode_is_an_error(page, tmp_path):
         file.write_bytes(pdf_with(stream, page.size))
         with pytest.raises(UserError, match="cut short or damaged"):
             route(file)
+
+
+def test_a_pdf_that_has_lost_its_picture_is_an_error_and_a_blank_page_is_not(page, tmp_path):
+    page.save(file := tmp_path / "a.pdf")
+    indexed, whole = file.read_bytes(), pdf_with(zlib.compress(page.tobytes()), page.size)
+    start = indexed.index(b"/Type /XObject") - 12
+    for damaged in (
+        indexed[:start] + bytes(512) + indexed[start + 512 :],
+        whole.replace(b"/I 4 0", b"/I 9 0"),
+    ):
+        file.write_bytes(damaged)
+        with pytest.raises(UserError, match="cut short or damaged"):
+            route(file)
+    file.write_bytes(whole.replace(b"/I Do", b"q Q  "))
+    assert route(file).shape == "no_text"
+
+
+@pytest.mark.parametrize("ending", [".jpg", ".pdf"])
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_jpeg_that_is_partly_wiped_is_an_error(page, tmp_path, ending, mode):
+    page.convert(mode).save(file := tmp_path / f"a{ending}")
+    whole = file.read_bytes()
+    end = whole.rindex(b"\xff\xd9") + 2
+    for start, stop in ((end // 2, end // 2 + 4096), (end // 3, end)):
+        file.write_bytes(whole[:start] + bytes(stop - start) + whole[stop:])
+        with pytest.raises(UserError, match="wiped with zeros"):
+            route(file)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"optimize": True}, {"progressive": True}, {"keep_rgb": True}], ids=str
+)
+@pytest.mark.parametrize("scale", [1, 2, 5])
+def test_a_sound_jpeg_is_read_as_pillow_reads_it_whatever_pads_it(page, tmp_path, options, scale):
+    sheet = Image.new("RGB", (scale * page.width + 3, 2 * scale * page.height + 1), "white")
+    sheet.paste(page)  # optimised, the blank rest is a long run of zeros
+    sheet.save(file := tmp_path / "a.jpg", **options)
+    (expected := Image.open(file)).draft("L", (448, 448))
+    expected, whole = np.asarray(expected.convert("L"), int), file.read_bytes()
+    for content in (whole, whole + bytes(4096), whole[:-2] + bytes(600) + whole[-2:]):
+        file.write_bytes(content)
+        assert np.abs(read_scan(file) - expected).max() <= ("keep_rgb" in options)
 
 
 def test_a_fax_picture_with_a_hole_is_an_error(page, tmp_path):

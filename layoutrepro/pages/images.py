@@ -2,11 +2,13 @@
 
 # %% auto #0
 __all__ = ['Grey', 'Scan', 'SIDE', 'CELLS', 'MAX_PIXELS', 'ENOUGH', 'TOO_LARGE', 'ONE_HUGE_PAGE_AT_A_TIME', 'PageReader',
-           'ONE_PDF_AT_A_TIME', 'to_bytes', 'image_to_grey', 'check_size', 'with_our_limit', 'as_cause', 'small_grey',
-           'read_image', 'open_scan', 'read_scan', 'as_grey', 'halved', 'shrunk', 'thumbnail', 'PageSet']
+           'SECTOR', 'OUT_OF_STEP', 'ONE_PDF_AT_A_TIME', 'to_bytes', 'image_to_grey', 'check_size', 'with_our_limit',
+           'as_cause', 'small_grey', 'decoded_jpeg', 'read_image', 'open_scan', 'read_scan', 'as_grey', 'halved',
+           'shrunk', 'thumbnail', 'PageSet']
 
 # %% ../../nbs/lib/pages/images.ipynb #162fbd7f
 import os
+import re
 import stat
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
+from simplejpeg import decode_jpeg
 
 from ..core.errors import UserError
 
@@ -45,9 +48,8 @@ def image_to_grey(image: Image.Image) -> Grey:
     "The image as a viewer shows it: upright, and on white where it is transparent."
     zero_is_white = False
     if isinstance(image, TiffImageFile):
-        zero_is_white = (
-            image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
-        )  # Pillow heeds this only up to 8 bits
+        # Pillow heeds this tag only up to 8 bits.
+        zero_is_white = image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
         name, image.filename = image.filename, ""  # mapping the file by name scrambles a turned page
         image.load()
         image.filename = name
@@ -81,10 +83,8 @@ def with_our_limit(read: Callable[..., Any], *arguments: Any) -> Any:
         with suppress(Image.DecompressionBombError):
             return read(*arguments)
         with ONE_HUGE_PAGE_AT_A_TIME:
-            theirs, Image.MAX_IMAGE_PIXELS = (
-                Image.MAX_IMAGE_PIXELS,
-                MAX_PIXELS // 2,
-            )  # it refuses at twice this
+            theirs = Image.MAX_IMAGE_PIXELS
+            Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # it refuses at twice this
             try:
                 return read(*arguments)
             finally:
@@ -107,7 +107,7 @@ def as_cause() -> Iterator[None]:
         raise UserError(TOO_LARGE) from None
     except Exception as error:
         cause = getattr(error, "strerror", None) or f"cannot be decoded: {error or type(error).__name__}"
-        raise UserError(" ".join(cause.split())) from None
+        raise UserError(" ".join(cause.split()).rstrip(".")) from None
 
 # %% ../../nbs/lib/pages/images.ipynb #909f2d31
 def small_grey(image: Image.Image, at_least: int) -> Grey:
@@ -121,12 +121,36 @@ def small_grey(image: Image.Image, at_least: int) -> Grey:
     return image_to_grey(image)
 
 
+SECTOR = bytes(512)  # what a failed disk or an interrupted copy leaves
+OUT_OF_STEP = re.compile(r"(?i)premature end|Huffman code|instead of RST|before marker 0x(d[0-79]|c4|da)")
+
+
+def decoded_jpeg(image: Image.Image, file: IO[bytes], at_least: int) -> Image.Image:
+    "`image` has just been opened, so `file` stands at its compressed pixels."
+    check_size(*image.size)
+    image.draft("L", (at_least, at_least))
+    start, _ = file.tell(), file.seek(0)
+    try:
+        grey = decode_jpeg(content := file.read(), "GRAY", min_height=image.height, min_width=image.width)
+    except ValueError as complaint:
+        pixels, end, _ = content[start:].partition(b"\xff\xd9")
+        is_padded = end and pixels.endswith(bytes(4))
+        if OUT_OF_STEP.search(str(complaint)) and SECTOR in pixels and not is_padded:
+            raise UserError("cannot be decoded: part of the file has been wiped with zeros") from None
+        return image
+    decoded = Image.fromarray(grey[..., 0])
+    decoded.info = image.info  # which says how to turn it
+    return decoded
+
+
 def read_image(file: IO[bytes], at_least: int, frame: int = 0, exif: bool = True) -> Grey:
     image: Any = Image.open(file)
     image.seek(frame)
     if not exif:
         image.getexif().clear()
         image.info.clear()
+    if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
+        image = decoded_jpeg(image, file, at_least)
     halvings = max(1, min(image.size) // at_least).bit_length() - 1 if image.format == "JPEG2000" else 0
     for level in range(halvings, 0, -1):
         coarse: Any = Image.open(file)
