@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['Node', 'Tree', 'table_tree', 'reference_tokens', 'reference_span', 'reference_nodes', 'reference_tree',
-           'subtree_ends', 'compare_subtrees', 'settle_leaves', 'key_roots', 'tree_distance', 'distinct_nodes',
-           'rename_costs', 'subtrees', 'differing_parts', 'without_contents', 'tree_similarity', 'browser_tree',
-           'matched_tables', 'teds']
+           'subtree_ends', 'compare_subtrees', 'settle_leaves', 'key_roots', 'rule_out', 'distance_within',
+           'tree_distance', 'distinct_nodes', 'rename_costs', 'subtrees', 'differing_parts', 'without_contents',
+           'tree_similarity', 'browser_tree', 'matched_tables', 'teds']
 
 # %% ../../nbs/lib/tables/teds.ipynb #a00b49a3
 import warnings
@@ -148,19 +148,40 @@ def key_roots(depths: NDArray, ends: NDArray) -> tuple[NDArray, NDArray]:
     is_key = (np.append(depths, -1)[ends] == depths) | (nodes == 0)
     return nodes[is_key & (ends == nodes + 1)], nodes[is_key & (ends > nodes + 1)][::-1]
 
+# %% ../../nbs/lib/tables/teds.ipynb #d703ff8e
+@compiled
+def rule_out(a: int, b: int, ends_a: NDArray, ends_b: NDArray, trees: NDArray) -> None:
+    "As `compare_subtrees`, with a distance that no match will choose."
+    for i in range(a, ends_a[a]):
+        if ends_a[i] == ends_a[a]:
+            for j in range(b, ends_b[b]):
+                if ends_b[j] == ends_b[b]:
+                    trees[i, j] = len(ends_a) + len(ends_b)
+
 
 @compiled
-def tree_distance(depths_a: NDArray, depths_b: NDArray, rename: NDArray) -> float:
-    "The edit distance of two trees. `rename[i, j]` is a cost of at most 1; the matrix is overwritten."
+def distance_within(band: float, depths_a: NDArray, depths_b: NDArray, trees: NDArray) -> float:
+    "The edit distance if it is at most `band`, and otherwise no less. `trees` is overwritten."
     ends_a, ends_b = subtree_ends(depths_a), subtree_ends(depths_b)
     (leaves_a, branches_a), (leaves_b, branches_b) = key_roots(depths_a, ends_a), key_roots(depths_b, ends_b)
-    settle_leaves(ends_b, leaves_a, rename)
-    settle_leaves(ends_a, leaves_b, rename.T)
+    settle_leaves(ends_b, leaves_a, trees)
+    settle_leaves(ends_a, leaves_b, trees.T)
     rows = np.empty((depths_a.max() + 3, len(depths_b) + 1))
     for a in branches_a:
         for b in branches_b:
-            compare_subtrees(a, b, depths_a, ends_a, ends_b, rename, rows)
-    return rename[0, 0]
+            lead = ends_a[a] - ends_b[b]
+            if abs(lead) + abs(len(ends_a) - len(ends_b) - lead) <= band:
+                compare_subtrees(a, b, depths_a, ends_a, ends_b, trees, rows)
+            else:
+                rule_out(a, b, ends_a, ends_b, trees)
+    return trees[0, 0]
+
+
+def tree_distance(depths_a: NDArray, depths_b: NDArray, rename: NDArray) -> float:
+    "The edit distance of two trees. `rename[i, j]` is a cost of at most 1; the matrix may be overwritten."
+    band = abs(len(depths_a) - len(depths_b)) + len(depths_a) / 5
+    found = distance_within(band, depths_a, depths_b, rename.copy())
+    return found if found <= band else distance_within(found, depths_a, depths_b, rename)
 
 # %% ../../nbs/lib/tables/teds.ipynb #d71f5e8c
 def distinct_nodes(
