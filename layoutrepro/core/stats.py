@@ -31,9 +31,8 @@ class Estimate(NamedTuple):
 
     def points(self, spec: str = "+.1f") -> str:
         "A fraction and its interval, times 100."
-        value, low, high = (
-            100 * round(each, 9) for each in self[:3]
-        )  # so that a tie prints as it does from the ledger
+        # Rounded first, so that a tie prints as it does from the ledger.
+        value, low, high = (100 * round(each, 9) for each in self[:3])
         return format(Estimate(value, low, high), spec)
 
 # %% ../../nbs/lib/core/stats.ipynb #4b3720b6

@@ -148,9 +148,8 @@ def score_files(pred: str | Path, true: str | Path, out: str | Path, convention:
     preds, trues = read_tables(Path(pred)), read_tables(Path(true), is_truth=True)
     if not trues:
         raise UserError(f"There are no tables in {true}.")
-    if len(preds) == len(trues) == 1 and (
-        Path(pred).name in preds or Path(true).name in trues
-    ):  # a single document needs no name
+    # A single document needs no name.
+    if len(preds) == len(trues) == 1 and (Path(pred).name in preds or Path(true).name in trues):
         preds = dict(zip(trues, preds.values()))
     scored = score_tables(preds, trues, convention)
     with (

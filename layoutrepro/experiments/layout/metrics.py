@@ -69,9 +69,8 @@ def accuracy_gain(pages: pd.DataFrame, baseline: pd.DataFrame) -> Estimate:
     "Accuracy less that of `baseline`, on the same pages with the same seeds."
     ours, theirs = (by_book(each, [each.truth == each.predicted, 1]) for each in (pages, baseline))
     found = estimate_difference(ours, theirs)
-    return found._replace(
-        low=max(found.low, -1), high=min(found.high, 1)
-    )  # one dominant book can carry them past
+    # One dominant book can carry the ends past what is possible.
+    return found._replace(low=max(found.low, -1), high=min(found.high, 1))
 
 
 def f1_counts(pages: pd.DataFrame, classes: Sequence[str] = LABELS) -> pd.DataFrame:

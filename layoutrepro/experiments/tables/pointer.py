@@ -107,9 +107,8 @@ def cross_validated(experiment: Experiment) -> pd.DataFrame:
             for run in pointer_runs(experiment, losses[arm], experiment.seeds(seeds), fold=fold)
         ]
         rows = tested(experiment, sorted(plan, key=lambda planned: planned[1].seed), pointer_test)
-        numbers = {
-            name: 2 * rows[name] + (fold or 0) for name in ("table", "article")
-        }  # apart from the other fold's
+        # The two folds' numbers must not collide.
+        numbers = {name: 2 * rows[name] + (fold or 0) for name in ("table", "article")}
         parts.append(rows.assign(**numbers).drop(columns=["trained_on", "skipped"]))
     return pd.concat(parts, ignore_index=True)
 

@@ -23,9 +23,8 @@ def signature(small: NDArray) -> str:
     coarse = cv2.resize(small.astype(np.float32), (56, 56), interpolation=cv2.INTER_AREA)
     detail = coarse - cv2.GaussianBlur(coarse, (0, 0), 2)
     waves = cv2.dct(detail / (cv2.GaussianBlur(np.abs(detail), (0, 0), 2) + 2))[14:30, 12:20]
-    return (
-        "c" + np.packbits(waves > np.abs(waves).mean() / 4).tobytes().hex()
-    )  # a sign would be noise, near zero
+    # The threshold is above zero, where a sign would be noise.
+    return "c" + np.packbits(waves > np.abs(waves).mean() / 4).tobytes().hex()
 
 
 def is_signature(text: str) -> bool:

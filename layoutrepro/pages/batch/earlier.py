@@ -74,9 +74,8 @@ def file_named(name: str, recorded: str | None, old_home: str | None, home: str)
     if recorded and old_home == home:
         return recorded
     beside = recorded and old_home and os.path.join(home, os.path.relpath(recorded, old_home))
-    fixed = (
-        recorded if os.path.isabs(name) else None
-    )  # a copied project's relative names do not mean the original's files
+    # A copied project's relative names do not mean the original's files.
+    fixed = recorded if os.path.isabs(name) else None
     places = [canonical_path(place) for place in (beside, name, fixed, os.path.join(home, name)) if place]
     return next(filter(os.path.lexists, places), fixed or places[0])
 
@@ -119,9 +118,8 @@ class EarlierRows:
         ).fetchone() or (None, "")
         path = file_named(row.path, recorded and os.fsdecode(recorded), self.old_home, self.home)
         if not row.content and stamp and (now := fingerprint(path)) and now.split()[0] != stamp.split()[0]:
-            row = row._replace(
-                content="c" + "0" * 32
-            )  # no signature, but the file's size shows that it changed
+            # The row has no signature, but the file's size shows that it changed.
+            row = row._replace(content="c" + "0" * 32)
         return os.fsencode(path), row._replace(path=shown(path)) if os.path.isabs(row.path) else row
 
     def is_cut_short(self, row: Row) -> bool:
@@ -226,12 +224,12 @@ class EarlierRows:
         )
         return [each for each in found if fingerprint(each[0]) == ""]
 
-    def sign_moved_rows(self, file: bytes, new: Row) -> None:
+    def sign_moved_rows(self, file: bytes, stem: str, new: Row) -> None:
         "A row from 0.1.0 has no signature. If its file is gone, it takes that of one with its name and size."
         query = """SELECT place, path FROM sheet JOIN scans USING (path)
             WHERE content = '' AND stem = ? AND page = ? AND stamp LIKE ? || ' %'"""
         size = (fingerprint(file) or "gone").split()[0]
-        for place, path in self.execute(query, (stem_and_folder(new)[0], new.page, size)).fetchall():
+        for place, path in self.execute(query, (stem, new.page, size)).fetchall():
             if fingerprint(path) == "":
                 self.execute(
                     "UPDATE sheet SET content = ?1, row = json_set(row, '$[10]', ?1) WHERE place = ?2",
@@ -245,8 +243,8 @@ class EarlierRows:
         """
         if not new.content or not (self.count or self.earlier.exists()):
             return []
-        self.sign_moved_rows(file, new)
         stem, folder = stem_and_folder(new)
+        self.sign_moved_rows(file, stem, new)
         searches = {
             "stem = ? AND page = ? AND folder = ? AND path NOT NULL": (stem, new.page, folder),
             "content = ? AND stem = ? AND page = ? AND path NOT NULL": (new.content, stem, new.page),
@@ -272,12 +270,16 @@ class EarlierRows:
         for path, page, content in self.lost_work:  # converted and renamed, with no name to go by
             if is_same_page(content, new.content, most_bits=10):
                 return self.of_page(path, page)
+        return self.set_aside_with(new.content)
+
+    def set_aside_with(self, content: str) -> list[tuple[int, Row]]:
+        "The rows that were set aside when these pixels went away."
         set_aside = self.execute(
-            "SELECT row FROM sheet WHERE content = ? AND path IS NULL ORDER BY place DESC", (new.content,)
+            "SELECT row FROM sheet WHERE content = ? AND path IS NULL ORDER BY place DESC", (content,)
         ).fetchall()
-        current = self.execute(
-            "SELECT path, row FROM sheet WHERE content = ? AND path NOT NULL", (new.content,)
-        )
-        if set_aside and any(self.has_moved(path, row_from(text)) for path, text in current):
+        current = "SELECT path, row FROM sheet WHERE content = ? AND path NOT NULL"
+        if set_aside and any(
+            self.has_moved(path, row_from(text)) for path, text in self.execute(current, (content,))
+        ):
             return []  # the page had a row after those, and its correction was taken back
         return [(-1, row_from(text)) for (text,) in set_aside]

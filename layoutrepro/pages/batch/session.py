@@ -53,10 +53,8 @@ def pages_under(scans: Path) -> Iterator[PageName]:
     for path in tqdm(map(os.path.realpath, scans_in(scans)), "listing", unit=" files", delay=2, leave=False):
         count = 0
         if path.lower().endswith((".pdf", ".tif", ".tiff", ".ptif")):
-            with (
-                suppress(UserError),
-                open_scan(path) as readers,
-            ):  # an error is reported when the page is read
+            # An error is reported when the page is read.
+            with suppress(UserError), open_scan(path) as readers:
                 count = len(readers)
         yield from (PageName(path, page) for page in (range(1, count + 1) if count > 1 else [0]))
 

@@ -83,9 +83,8 @@ def labelled(cells: dict[str, str], folder: Path, names: tuple[str, ...]) -> Lab
 def read_labels(labels: Path, own_classes: bool = False, rows: list[SheetRow] | None = None) -> pd.DataFrame:
     "A row for each page of the file, or of `rows`. Unless `own_classes`, every label must be ours."
     rows = read_sheet(labels).rows if rows is None else rows
-    if not all(
-        row.cells.get("label") for row in rows
-    ):  # the widget answers an empty row with a row of its own
+    # The widget answers an empty row with a row of its own.
+    if not all(row.cells.get("label") for row in rows):
         answered = {page_name(cells, labels.parent) for _, cells in rows if cells.get("label")}
         rows = [
             row
@@ -148,9 +147,8 @@ def changing(labels: Path) -> Iterator[Sheet]:
 
 
 def rows_for(sheet: Sheet, name: PageName, folder: Path) -> list[SheetRow]:
-    stem = normalize(
-        "NFC", os.path.basename(name.file)
-    )  # most rows can be ruled out without touching the disk
+    # By this name, most rows can be ruled out without touching the disk.
+    stem = normalize("NFC", os.path.basename(name.file))
     likely = (row for row in sheet.rows if normalize("NFC", row.cells.get("file", "")).endswith(stem))
     return [row for row in likely if page_name(row.cells, folder).covers(name)]
 

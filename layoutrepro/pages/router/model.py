@@ -79,9 +79,8 @@ def look_at(weights: Weights, seen: Grey) -> Look:
     if "scenes" not in weights:
         return Look(shapes, np.zeros(3), np.zeros((CELLS, CELLS, 4)))
     blocks = (middle.reshape(49, -1) @ weights["maps"] + weights["map_offsets"]).reshape(7, 7, 4, 4, 4)
-    maps = blocks.transpose(0, 3, 1, 4, 2).reshape(
-        CELLS, CELLS, 4
-    )  # each of 7 × 7 places speaks for 4 × 4 cells
+    # Each of 7 × 7 places speaks for 4 × 4 cells.
+    maps = blocks.transpose(0, 3, 1, 4, 2).reshape(CELLS, CELLS, 4)
     return Look(shapes, pooled @ weights["scenes"] + weights["scene_offsets"], maps)
 
 # %% ../../../nbs/lib/pages/router/model.ipynb #6f0431a7

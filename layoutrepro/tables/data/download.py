@@ -45,9 +45,8 @@ def icdar_place(path: PurePosixPath) -> str | None:
     is_wanted = path.match("icdar2013-dataset/competition-dataset-eu/*") and path.name.endswith(
         (".pdf", "-str.xml")
     )
-    return (
-        f"icdar2013/{path.name}" if is_wanted and not path.name.startswith("eu-015") else None
-    )  # it is rotated
+    # The pages of eu-015 are rotated.
+    return f"icdar2013/{path.name}" if is_wanted and not path.name.startswith("eu-015") else None
 
 
 def engines_place(path: PurePosixPath) -> str | None:

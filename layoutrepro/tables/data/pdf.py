@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from pypdfium2 import PdfDocument, PdfiumError
 
 from ...core.errors import UserError
-from .pdf_words import Word, box_round, gap_between, without_strays, words_on
-from .sample import Bounds, Box, Sample, chosen_page, is_within, make_sample
+from .pdf_words import Word, gap_between, without_strays, words_on
+from .sample import Bounds, Box, Sample, box_round, chosen_page, is_within, make_sample
 from ..grid import Table
 
 # %% ../../../nbs/lib/tables/data/pdf.ipynb #39d9fcd0

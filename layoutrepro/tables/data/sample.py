@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Bounds', 'MAX_BOXES', 'LEVELS', 'Box', 'Sample', 'article_of', 'Skipped', 'is_blank', 'make_sample', 'with_bounds',
-           'is_within', 'chosen_page', 'lines_of', 'joined', 'boxes_by_cell', 'regrouped']
+           'is_within', 'chosen_page', 'box_round', 'lines_of', 'joined', 'boxes_by_cell', 'regrouped']
 
 # %% ../../../nbs/lib/tables/data/sample.ipynb #502ffedf
 from collections import defaultdict
@@ -41,9 +41,8 @@ class Sample(NamedTuple):
     image: Path | bytes | None = None
     split: str = ""
     bold: NDArray[np.bool_] | None = None  # for each box
-    rules: Bounds | None = (
-        None  # ruled lines and the edges of shading, as thin boxes; None if they are not known
-    )
+    # Ruled lines and the edges of shading, as thin boxes; None if they are not known.
+    rules: Bounds | None = None
 
 
 def article_of(name: str) -> str:
@@ -115,6 +114,12 @@ def chosen_page(page: int | None, count: int) -> int:
     return int(page)
 
 # %% ../../../nbs/lib/tables/data/sample.ipynb #0726602c
+def box_round(boxes: Iterable[Sequence[float]]) -> tuple[float, float, float, float]:
+    "The smallest box that holds them all."
+    low_xs, low_ys, high_xs, high_ys = zip(*boxes)
+    return min(low_xs), min(low_ys), max(high_xs), max(high_ys)
+
+
 LEVELS = ("cell", "line", "word")
 
 
@@ -150,16 +155,9 @@ def regrouped(words: Sample, level: str) -> Sample:
     boxes, cells, bounds = [], words.table.cells, words.bounds.tolist()
     for cell, members in boxes_by_cell(words.cell_of).items():
         for group in [members] if level == "cell" else lines_of(words.bounds, members):
-            left, top, right, bottom = zip(*(bounds[box] for box in group))
             content = (
                 cells[cell].content if level == "cell" else joined([words.contents[box] for box in group])
             )
-            boxes.append(
-                Box(
-                    (min(left), min(top), max(right), max(bottom)),
-                    content,
-                    cell,
-                    words.bold is not None and bool(words.bold[group].all()),
-                )
-            )
+            is_bold = words.bold is not None and bool(words.bold[group].all())
+            boxes.append(Box(box_round(bounds[box] for box in group), content, cell, is_bold))
     return make_sample(words.name, boxes, words.table, words.image, words.split)._replace(rules=words.rules)

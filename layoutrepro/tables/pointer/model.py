@@ -130,9 +130,8 @@ class Block(nn.Module):
 # %% ../../../nbs/lib/tables/pointer/model.ipynb #e84e4524
 class ImageEncoder(nn.Module):
     def __init__(self, swin: SwinConfig, width: int) -> None:
-        from timm.models.swin_transformer import (
-            SwinTransformer,
-        )  # slow to import, and boxes alone do not need it
+        # timm is slow to import, and boxes alone do not need it.
+        from timm.models.swin_transformer import SwinTransformer
 
         super().__init__()
         sizes = {
@@ -215,9 +214,8 @@ class PointerNetwork(nn.Module):
         self.encoder = ImageEncoder(config.image, width) if config.image else None
         for name, weights in self.named_parameters():
             if "cross_attention.out" in name or "under_box" in name:
-                nn.init.zeros_(
-                    weights
-                )  # so that an image can be added to a trained network without disturbing it
+                # Zeros let an image be added to a trained network without disturbing it.
+                nn.init.zeros_(weights)
             elif name in ("tag.weight", "tag_features_encoder.above.weight"):
                 nn.init.normal_(weights, std=0.3)
 

@@ -84,9 +84,8 @@ def cell_content(sample: Sample, phrases: Phrases, numbers: list[int]) -> Conten
     lines = [numbers]
     if len(numbers) > 1:
         bounds = phrases.bounds[numbers]
-        bounds[:, 3] = np.maximum(
-            bounds[:, 3], bounds[:, 1] + 1
-        )  # or a superscript would be a line of its own
+        # Every box is a line tall, or a superscript would be a line of its own.
+        bounds[:, 3] = np.maximum(bounds[:, 3], bounds[:, 1] + 1)
         lines = [[numbers[n] for n in line] for line in lines_of(bounds, range(len(numbers)))]
     parts = [[sample.contents[box] for phrase in line for box in phrases.members[phrase]] for line in lines]
     if all(phrases.texts[number].isascii() for number in numbers):
@@ -123,9 +122,8 @@ class Recogniser:
         "Only the boxes and any rules are looked at."
         if not len(sample.bounds):
             return Table([])
-        if sample.rules is not None and slope_of(
-            sample.bounds
-        ):  # a skewed page's rules were not read rightly
+        # Rules are read as level or upright, so those of a skewed page are wrong.
+        if sample.rules is not None and slope_of(sample.bounds):
             sample = sample._replace(rules=None)
         clues, (down, across) = clues_of(phrases := phrases_of(sample)), spans_of(phrases)
         rows, columns = fine_bands(down), fine_bands(across)

@@ -50,9 +50,8 @@ class RecogniserConfig:
     corpus: Corpus
     generated: int = 1500
     sizes: tuple[tuple[int, int], ...] = ((48, 4), (64, 4), (64, 4))  # each step's width and layers
-    schedule: Schedule = Schedule(
-        10_000, 3000, 4e-3, warm_up=0.03, decay=0.7, weight_decay=0.1
-    )  # a batch is so many slots
+    # A batch is counted in slots.
+    schedule: Schedule = Schedule(10_000, 3000, 4e-3, warm_up=0.03, decay=0.7, weight_decay=0.1)
 
 
 def hugging_the_ink(sample: Sample) -> Sample:
