@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 PROFILE ?= quick
 BIN := $(CURDIR)/.venv/bin
 OPTIONS := $(if $(DATA),--data "$(DATA)") $(ARGS)

@@ -4,7 +4,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.11
+  - python=3.14
   - make
   - pip
   # The rest comes from pip, at the pinned versions: conda-forge resolves to a broken nbdev.

@@ -96,7 +96,7 @@ def model_settings(file: Path, kinds: Collection[str]) -> dict[str, Any]:
         with safe_open(file, "numpy") as opened:
             settings = json.loads(opened.metadata()["layoutrepro"])
         version, kind = int(settings["format"]), settings["kind"]
-    except (SafetensorError, TypeError, KeyError, ValueError):
+    except SafetensorError, TypeError, KeyError, ValueError:
         raise UserError(f"{file} is not a layoutrepro model, or is damaged.") from None
     if version > FORMAT:
         raise UserError(

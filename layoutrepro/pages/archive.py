@@ -11,14 +11,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
 
 from tqdm import tqdm
 
 from ..core.errors import UserError
 from ..core.io import PAGE_MODELS, ROUTER, check_ours, model_digest, model_settings
-from ..core.parallel import chunks, cluster_workers, local_workers, worker_count
+from ..core.parallel import cluster_workers, local_workers, worker_count
 from .batch.report import SHEET_OPENING, page_picture, write_report
 from .batch.resume import ResumeState, finish, open_resume_state
 from .batch.sheet import ResultsFile, Row
@@ -34,7 +34,7 @@ def planned_jobs(scans: Iterable[str], state: ResumeState) -> Iterator[Job]:
     job, weight = [], 0
     for task, size in filter(None, map(state.to_do, scans)):
         if task.pages:  # a book that an earlier run began
-            yield from ([task._replace(pages=tuple(some))] for some in chunks(task.pages, PAGES_A_TASK))
+            yield from ([task._replace(pages=some)] for some in batched(task.pages, PAGES_A_TASK))
             continue
         job.append(task)
         if (weight := weight + size) >= JOB_BYTES or len(job) == JOB_FILES:

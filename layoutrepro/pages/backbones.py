@@ -90,7 +90,7 @@ def split_frozen(model: nn.Module) -> tuple[nn.Module, nn.Module]:
     whole = nn.Sequential(model).eval()  # hides the optional arguments of `forward` from the tracer
     try:
         graph = MixedModuleTracer().trace(whole)
-    except (fx.proxy.TraceError, TypeError, RuntimeError, AssertionError):
+    except fx.proxy.TraceError, TypeError, RuntimeError, AssertionError:
         return nn.Identity(), model
     *late, output = late_nodes(whole, graph)
     page, *early = (node for node in graph.nodes if node not in late and node is not output)

@@ -246,7 +246,7 @@ class PageSet(NamedTuple):
     shapes: list[str]
     books: list[str]
 
-    def only(self, chosen: ArrayLike) -> "PageSet":
+    def only(self, chosen: ArrayLike) -> PageSet:
         "The pages that a mask or a list of numbers picks."
         numbers = np.arange(len(self.shapes))[np.asarray(chosen)]
         return PageSet(

@@ -91,7 +91,7 @@ def query_losses(
 def as_tensor_like(numbers: Any, scores: Tensor) -> Tensor:
     try:
         return torch.tensor(np.array(numbers), device=scores.device)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise UserError(
             "Targets and positions must be tensors, arrays, or lists of numbers that are padded to one "
             "length."

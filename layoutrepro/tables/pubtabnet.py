@@ -40,7 +40,7 @@ def read_bounds(box: Any) -> tuple[float, float, float, float]:
         values = [
             float(value) for value in ([v for x, y in box for v in (x, y)] if is_polygon else list(box))
         ]
-    except (TypeError, ValueError, KeyError, OverflowError):
+    except TypeError, ValueError, KeyError, OverflowError:
         values = []
     if not isinstance(box, list) or len(values) not in (4, 5, 8) or not all(abs(v) < 1e9 for v in values):
         raise UserError(f"its `bbox` is neither four or five numbers nor four corners: {str(box)[:60]}")

@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from html import escape
 from io import StringIO
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
 
 from tqdm import tqdm
 
 from ..core.errors import UserError
 from ..core.io import atomic_write, check_ours, spreadsheet_escape
-from ..core.parallel import chunks, local_workers, streamed, worker_count
+from ..core.parallel import local_workers, worker_count
 from .conventions import plain_table
 from .data.ocr import ocr_format, read_ocr_table
 from .data.sample import Sample, Skipped
@@ -61,13 +61,13 @@ WORTH_WORKERS, WORKER_MEMORY = 1_500_000, 2**30  # bytes
 
 
 def recognised_lines(file: Path, origin: str | None) -> Iterator[Recognised]:
-    work = chunks(read_json_lines(file, True, origin), 64)
+    work = batched(read_json_lines(file, True, origin), 64)
     if (size := file.stat().st_size) < WORTH_WORKERS:
         yield from (table for chunk in work for table in recognised(chunk))
         return
     count = worker_count(2 * size // WORTH_WORKERS, WORKER_MEMORY)
     with local_workers(count, WORKER_MEMORY) as pool:
-        yield from (table for done in streamed(pool, recognised, work, ahead=2 * count) for table in done)
+        yield from (table for done in pool.map(recognised, work, buffersize=2 * count) for table in done)
 
 
 def read_area(area: str | Sequence[float] | None) -> list[float] | None:

@@ -36,7 +36,7 @@ def as_array(value: Any) -> NDArray:
     "A tensor, a list or a number, in one form. One number is the same in any number of brackets."
     try:
         array = np.asarray(value.detach() if isinstance(value, Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         array = np.array(repr(value))
     return array.reshape(()) if array.size == 1 else array
 

@@ -105,7 +105,7 @@ class Pages:
         tests: Sequence[str] = TESTS,
         count: int = 0,
         **more: Any,
-    ) -> "Planned":
+    ) -> Planned:
         "One run. Arms with one seed share their pages and their starting weights."
         test_sets = {purpose: self.get(setting, purpose, seed, count) for purpose in tests}
         run = LayoutRun(

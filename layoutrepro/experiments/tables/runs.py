@@ -8,7 +8,7 @@ __all__ = ['DISTANCES', 'PointerRun', 'new_network', 'trained_weights', 'trained
 # %% ../../../nbs/lib/experiments/tables/runs.ipynb #e9bc0f5b
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import batched, islice
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ...core.cache import Arrays, cache_file, cached, store_entry, task
 from ...core.device import Hardware, reusing_memory, seeded
-from ...core.parallel import chunks
 from ...core.training import Schedule, as_arrays, as_tensors
 from .metrics import ERRORS
 from ...tables.data.sample import Sample, article_of
@@ -49,7 +48,7 @@ class PointerRun:
     seed: int
     hardware: Hardware
     loss: PointerLoss = PointerLoss()
-    start: "PointerRun | None" = None  # the run to fine-tune
+    start: PointerRun | None = None  # the run to fine-tune
     digest: str = ""  # of the corpus's examples, which stands for it in the cache key
 
 
@@ -107,7 +106,7 @@ def as_columns(rows: list[dict[str, Any]]) -> Arrays:
 def end_to_end_test(run: PointerRun) -> Arrays:
     "Columns with a row for each test table, as the network decodes it."
     network, rows = trained_network(run), []
-    for some in chunks(Dataset(run.corpus).tests(), 1000):
+    for some in batched(Dataset(run.corpus).tests(), 1000):
         with run.hardware.autocast():
             decoded = decode(network, [example.inputs for example, _ in some])
         for ((_, targets), sample), (structure, scores) in zip(some, decoded):

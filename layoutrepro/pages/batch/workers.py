@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import batched, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.errors import UserError
 from ...core.io import ROUTER, spreadsheet_escape
-from ...core.parallel import chunks, worker_died
+from ...core.parallel import worker_died
 from .corrections import signature
 from .sheet import Row
 
@@ -93,7 +93,7 @@ def routed(model: Path | None, digest: str, job: Job) -> Done:
                     except UserError as error:
                         done.append(Answer(path, page, str(error), len(readers)))
             rest = range(2, 0 if pages else len(readers) + 1)
-            done += [Task(path, tuple(some), audit) for some in chunks(rest, PAGES_A_TASK)]
+            done += [Task(path, some, audit) for some in batched(rest, PAGES_A_TASK)]
         except UserError as error:
             seen = {answer.page for answer in done if isinstance(answer, Answer) and answer.path == path}
             done += [Answer(path, page, str(error)) for page in pages or [1] if page not in seen]

@@ -120,7 +120,7 @@ class PageName(NamedTuple):
     page: int = 0
     side: str = ""
 
-    def covers(self, other: "PageName") -> bool:
+    def covers(self, other: PageName) -> bool:
         return self.file == other.file and self.page in (0, other.page) and self.side in ("", other.side)
 
 

@@ -203,7 +203,7 @@ class GeneratedPage(NamedTuple):
     segmentation: Grey
     shape: str
 
-    def flipped(self, flip: Flip) -> "GeneratedPage":
+    def flipped(self, flip: Flip) -> GeneratedPage:
         return GeneratedPage(
             flip_image(self.image, flip), flip_image(self.segmentation, flip), flip_shape(self.shape, flip)
         )

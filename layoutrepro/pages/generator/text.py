@@ -55,7 +55,7 @@ class Font:
     headings: float = 0  # the chance that a line is a heading
     verse: bool = False
 
-    def scaled(self, factor: float) -> "Font":
+    def scaled(self, factor: float) -> Font:
         return replace(self, size=max(4, round(self.size * factor)), pitch=max(4, round(self.pitch * factor)))
 
 
@@ -64,7 +64,7 @@ def random_font(
 ) -> Font:
     "A font whose lines are about `pitch` apart. Its letters' blocks may overlap, as tight type's do."
     size = int(np.clip(pitch * rng.uniform(0.7, 1.3), 4, 2 * max(4, round(pitch))))
-    breaks = rng.choice([0, 0.03, 0.1, 0.22]), rng.choice([0, 0, 0.02, 0.07])
+    breaks = [float(rng.choice(shares)) for shares in ([0, 0.03, 0.1, 0.22], [0, 0, 0.02, 0.07])]
     return Font(
         faces[int(rng.integers(len(faces)))],
         size,

@@ -51,7 +51,7 @@ class View:
     def small(self) -> Grey:
         return thumbnail(self.pixels)
 
-    def sharpened(self, side: int) -> "View":
+    def sharpened(self, side: int) -> View:
         "The same view, read again if need be, so that its shorter side has about so many pixels."
         if not self.sharper or min(self.pixels.shape) >= side:
             return self
@@ -59,7 +59,7 @@ class View:
             self, scan=self.sharper(min(4000, min(self.scan.shape) * side // min(self.pixels.shape)))
         )
 
-    def part(self, rows: Sequence[float], columns: Sequence[float]) -> "View":
+    def part(self, rows: Sequence[float], columns: Sequence[float]) -> View:
         "A part of this view, between shares of its own height and width."
         down, across = (
             tuple(np.interp(new, (0, 1), old)) for new, old in ((rows, self.rows), (columns, self.columns))
@@ -67,7 +67,7 @@ class View:
         view = replace(self, rows=down, columns=across)
         return view if min(view.pixels.shape) >= LEAST_SIDE else view.sharpened(ENOUGH)
 
-    def turned(self) -> "View":
+    def turned(self) -> View:
         return replace(
             self, rows=(1 - self.columns[1], 1 - self.columns[0]), columns=self.rows, is_turned=True
         )

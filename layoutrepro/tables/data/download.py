@@ -122,7 +122,7 @@ def unpack(archive: Path, source: Source, top: Path) -> None:
         if not all((top / name).is_dir() for name in part.folders):
             raise FileNotFoundError
         part.finish(top)
-    except (OSError, SyntaxError, ValueError, RuntimeError):
+    except OSError, SyntaxError, ValueError, RuntimeError:
         archive.unlink()
         raise UserError(f"The archive of {source.repo} does not hold the expected files.") from None
 

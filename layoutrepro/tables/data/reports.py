@@ -129,7 +129,7 @@ def top_left_part(table: Table, most_rows: int, most_columns: int) -> list[Place
     ]
 
 
-def as_seen(cell: Placed, style: "ReportStyle", head: int) -> Placed:
+def as_seen(cell: Placed, style: ReportStyle, head: int) -> Placed:
     is_head, has_rows = cell.top < head, style.rules in ("grid", "rows")
     if cell.bottom - cell.top > 1 and (
         style.blanks_apart or not (has_rows or is_head or style.spans_centred)

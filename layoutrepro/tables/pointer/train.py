@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,7 +29,7 @@ from torch.nn import functional as F
 
 from ...core.device import Hardware
 from ...core.errors import UserError, check_choice
-from ...core.parallel import chunks, exit_with_parent, streamed
+from ...core.parallel import exit_with_parent
 from ...core.training import Schedule, training_loop
 from ..gap import PADDING, gap_loss
 from .inputs import Example, InputBatch, TargetBatch, batch_examples, on_device
@@ -157,12 +158,12 @@ def train_pointer(network: PointerNetwork, training: Training, save_every: float
 
     def micro_batches(batch: NDArray) -> list[tuple[InputBatch, TargetBatch]]:
         mine = [training.examples[number] for number in batch[rank::processes]]
-        return [batch_examples(some, config.side) for some in chunks(mine, config.micro_batch)]
+        return [batch_examples(some, config.side) for some in batched(mine, config.micro_batch)]
 
     def backward(first: int) -> Iterator[Tensor]:
         model: Any = nn.parallel.DistributedDataParallel(network) if processes > 1 else network
         with ThreadPoolExecutor(4) as threads:
-            prefetched = partial(streamed, threads, ahead=4) if training.hardware.device != "cpu" else map
+            prefetched = partial(threads.map, buffersize=4) if training.hardware.device != "cpu" else map
             for parts in prefetched(micro_batches, training.batches[first:]):
                 found = []
                 for part in parts:
