@@ -64,13 +64,14 @@ def random_font(
 ) -> Font:
     "A font whose lines are about `pitch` apart. Its letters' blocks may overlap, as tight type's do."
     size = int(np.clip(pitch * rng.uniform(0.7, 1.3), 4, 2 * max(4, round(pitch))))
-    breaks = [float(rng.choice(shares)) for shares in ([0, 0.03, 0.1, 0.22], [0, 0, 0.02, 0.07])]
+    paragraphs, headings = rng.choice([0, 0.03, 0.1, 0.22]), rng.choice([0, 0, 0.02, 0.07])
     return Font(
         faces[int(rng.integers(len(faces)))],
         size,
         max(4, round(pitch)),
         darkness * rng.uniform(0.8, 1.2),
-        *breaks,
+        float(paragraphs),
+        float(headings),
     )
 
 # %% ../../../nbs/lib/pages/generator/text.ipynb #cddf9b47
