@@ -185,3 +185,8 @@ def test_help_scoring_and_routing_do_not_import_torch():
     )
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert run("python", "-c", code).returncode == 0
+
+
+def test_recognising_imports_neither_torch_nor_numba():
+    code = "import sys, layoutrepro.tables.recognition; sys.exit(bool({'torch', 'numba'} & {*sys.modules}))"
+    assert run("python", "-c", code).returncode == 0

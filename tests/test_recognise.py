@@ -296,6 +296,26 @@ def test_an_area_is_on_the_page_as_it_is_shown(pdf, tmp_path, rotation, area):
     assert np.allclose(np.unique(level.round()) - level.min(), [0, 14.5, 40.5, 55], atol=1.5)
 
 
+@pytest.mark.parametrize("rotation", [0, 90, 180, 270])
+def test_an_area_of_a_full_page_has_just_the_words_whose_centres_it_holds(tmp_path, rotation):
+    figure, rng = Figure((600 / 72, 800 / 72)), np.random.default_rng(rotation)
+    for row, column in np.ndindex(16, 5):
+        figure.text(0.15 + column / 6, 0.15 + row / 20, f"w{row}x{column}")
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(whole := tmp_path / "whole.pdf")
+    with PdfDocument(whole) as opened:
+        opened[0].set_cropbox(70, 100, 590, 790)
+        opened[0].set_rotation(rotation)
+        opened.save(file := tmp_path / "turned.pdf")
+    upright = read_pdf_table(file)
+    centres = (upright.bounds[:, :2] + upright.bounds[:, 2:]) / 2 @ [1, 1j] - (260 + 345j)
+    shown = centres * 1j ** (rotation // 90) + (345 + 260j if rotation % 180 else 260 + 345j)
+    for x, y in rng.uniform(0, 350, (8, 2)):
+        inside = (x < shown.real) & (shown.real < x + 160) & (y < shown.imag) & (shown.imag < y + 160)
+        found = read_pdf_table(file, area=(x, y, x + 160, y + 160))
+        assert sorted(found.contents) == sorted(np.array(upright.contents)[inside])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

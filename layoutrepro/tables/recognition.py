@@ -22,11 +22,10 @@ from tqdm import tqdm
 from ..core.errors import UserError
 from ..core.io import atomic_write, check_ours, spreadsheet_escape
 from ..core.parallel import local_workers, worker_count
-from .conventions import plain_table
 from .data.ocr import ocr_format, read_ocr_table
 from .data.sample import Sample, Skipped
 from .grid import Cell, Table, cell_positions
-from .markup import to_html
+from .markup import plain_table, to_html
 from .pubtabnet import ORIGINS, read_json_lines
 from .recogniser.model import load_recogniser
 

@@ -25,13 +25,12 @@ from ...core.stats import Estimate, estimate_share
 from .runs import as_columns, table_scores
 from .sweeps import corpora, table_rows
 from ...repro.profiles import Experiment
-from ...tables.conventions import plain_table
 from ...tables.data.named import Entry, read_tables
 from ...tables.data.pdf import read_pdf_table
 from ...tables.data.sample import LEVELS, Sample, regrouped
 from ...tables.data.synthetic import DAMAGE, damaged, random_table
 from ...tables.grid import Table
-from ...tables.markup import read_truth, to_html
+from ...tables.markup import plain_table, read_truth, to_html
 from ...tables.pointer.dataset import Corpus, read_corpus
 from ...tables.pointer.features import clustered_separators
 from ...tables.recogniser.model import STEPS, Recogniser, by_clustering, load_recogniser

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...core.errors import UserError
 from ..data.sample import Bounds
 from ..pointer.features import axis_layout, compressed
-from .phrases import Clues, Phrases, nearness
+from .phrases import Clues, Phrases, nearness, quantile
 
 # %% ../../../nbs/lib/tables/recogniser/slots.ipynb #8ea2b93f
 SAME_PLACE = 0.3
@@ -91,7 +91,7 @@ def ruled_edges(rules: Bounds, bands: Bands, across: Bands) -> list[NDArray]:
 def band_features(bands: Bands) -> list[NDArray]:
     starts, ends, number = bands.starts, bands.ends, np.arange(len(bands.starts))
     gaps, steps = starts - np.append(starts[0], ends[:-1]), np.diff(starts, prepend=starts[0])
-    usual = np.quantile(gaps[1:], [0.1, 0.5]) if len(gaps) > 1 else np.zeros(2)
+    usual = quantile(gaps[1:], [0.1, 0.5]) if len(gaps) > 1 else np.zeros(2)
     sizes = [compressed(each) for each in (ends - starts, gaps, steps, number / 3, number[::-1] / 3)]
     return [*sizes, number == 0, *(near for each in usual for near in nearness(gaps, each))]
 
@@ -132,7 +132,7 @@ def grid_features(phrases: Phrases, clues: Clues, rows: Bands, columns: Bands) -
     ]
     # A second line that lies as far below the first as rows lie apart is what PubTables-1M counts as a row.
     pitches = np.diff(rows.starts, append=np.inf) - (rows.ends - rows.starts) + 0.5
-    usual = np.quantile(pitches[:-1], [0.1, 0.5]) if height > 1 else np.zeros(2)
+    usual = quantile(pitches[:-1], [0.1, 0.5]) if height > 1 else np.zeros(2)
     doubling = [
         near
         for pitch in (*usual, pitches[np.minimum(row + 1, height - 2)])
