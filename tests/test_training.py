@@ -1,5 +1,7 @@
 import os
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -89,6 +91,24 @@ def test_without_the_hub_there_is_an_error_and_no_untrained_model(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     done = run("python", "-c", code, env=os.environ | offline)
     assert "UserError: Cannot get the pretrained weights" in done.stderr.splitlines()[-1]
+
+
+def test_the_hub_is_asked_even_if_its_timeout_is_set_to_years(tmp_path):
+    asked = []
+
+    class EmptyHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    code = "from layoutrepro.pages.backbones import load_backbone; load_backbone('resnet18.a1_in1k', 8, 96)"
+    settings = {"HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    with HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_ETAG_TIMEOUT": str(10**9)}
+        run("python", "-c", code, env=os.environ | settings)
+        hub.shutdown()
+    assert "/timm/resnet18.a1_in1k/resolve/main/model.safetensors" in asked
 
 
 def test_training_learns_an_easy_task():

@@ -21,6 +21,7 @@ from ..core.errors import UserError
 def load_backbone(name: str, classes: int, side: int, pretrained: bool = True) -> Any:
     "timm's model `name` for square images, with a new head of `classes` outputs."
     import timm  # takes seconds, which redrawing a result need not spend
+    from huggingface_hub import constants
 
     try:
         config = timm.get_pretrained_cfg(name, allow_unregistered=False)
@@ -28,6 +29,8 @@ def load_backbone(name: str, classes: int, side: int, pretrained: bool = True) -
         raise UserError(f"timm has no backbone {name!r}; timm.list_pretrained() gives the names.") from None
     size: dict[str, Any] = {"img_size": side} if config and config.fixed_input_size else {}
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it reports each retry
+    # A user's timeout of weeks or more, meant as "no limit", overflows in the hub's HTTP client.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
     try:
         return timm.create_model(name, pretrained=pretrained, num_classes=classes, **size)
     except Exception as error:  # the hub client, its HTTP library and timm each have their own
