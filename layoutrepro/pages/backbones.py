@@ -5,7 +5,7 @@ __all__ = ['load_backbone', 'freeze', 'learning', 'MixedModuleTracer', 'late_nod
            'filter_gradient', 'DepthwiseFunction', 'DepthwiseConv', 'speed_up_depthwise', 'DenseConv', 'speed_up_dense']
 
 # %% ../../nbs/lib/pages/backbones.ipynb #d0c6fa56
-import logging
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,31 +15,22 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from ..core.cache import compiled
+from ..core.download import asking_the_hub
 from ..core.errors import UserError
 
 # %% ../../nbs/lib/pages/backbones.ipynb #b3ebcbb1
 def load_backbone(name: str, classes: int, side: int, pretrained: bool = True) -> Any:
     "timm's model `name` for square images, with a new head of `classes` outputs."
     import timm  # takes seconds, which redrawing a result need not spend
-    from huggingface_hub import constants
 
     try:
         config = timm.get_pretrained_cfg(name, allow_unregistered=False)
     except RuntimeError:
         raise UserError(f"timm has no backbone {name!r}; timm.list_pretrained() gives the names.") from None
     size: dict[str, Any] = {"img_size": side} if config and config.fixed_input_size else {}
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it reports each retry
-    # A user's timeout of weeks or more, meant as "no limit", overflows in the hub's HTTP client.
-    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
-    try:
+    advice = "Connect once to download them, or point HF_HOME at a copy."
+    with asking_the_hub(f"the pretrained weights of {name}", advice) if pretrained else nullcontext():
         return timm.create_model(name, pretrained=pretrained, num_classes=classes, **size)
-    except Exception as error:  # the hub client, its HTTP library and timm each have their own
-        if not pretrained:
-            raise
-        raise UserError(
-            f"Cannot get the pretrained weights of {name} from huggingface.co ({type(error).__name__}). "
-            "Connect once to download them, or point HF_HOME at a copy."
-        ) from None
 
 # %% ../../nbs/lib/pages/backbones.ipynb #c1e0c035
 def freeze(model: Any, layers: int) -> None:

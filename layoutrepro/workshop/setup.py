@@ -19,7 +19,7 @@ from typing import Any
 import nbformat
 import psutil
 
-from ..core.errors import UserError
+from ..core.download import asking_the_hub
 from ..core.io import HOME
 
 # %% ../../nbs/lib/workshop/setup.ipynb #3898e9b6
@@ -76,13 +76,8 @@ IN_FOLDER = Path("models", f"models--timm--{BACKBONE}")
 def fetch_backbone(folder: Path) -> None:
     from huggingface_hub import hf_hub_download
 
-    try:
+    with asking_the_hub(BACKBONE, "Connect once, or copy the folder from a laptop that has."):
         weights = Path(hf_hub_download(f"timm/{BACKBONE}", "model.safetensors"))
-    except Exception as error:  # the hub client and its HTTP library each have their own
-        advice = "Connect once, or copy the folder from a laptop that has."
-        raise UserError(
-            f"Cannot get {BACKBONE} from huggingface.co ({type(error).__name__}). {advice}"
-        ) from None
     for part in ("refs", f"snapshots/{weights.parent.name}"):
         (folder / part).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(weights, folder / "snapshots" / weights.parent.name / weights.name)
