@@ -114,9 +114,13 @@ def upright_words(words: Sequence[Word]) -> tuple[list[Word], int]:
 def page_sample(page: Any, name: str, area: Sequence[float] | None = None) -> Sample:
     "The words and rules in `area`, which is left, top, right and bottom. By default it is the whole page."
     (left, bottom, right, top), rotation, size = page.get_bbox(), page.get_rotation() // 90, page.get_size()
-    [(x, y, end_x, end_y)] = turned(np.array([area or (0, 0, *size)], float), -rotation, size).tolist()
-    words = list(words_on(page, area and (left + x, top - end_y, left + end_x, top - y)))
-    if not (words := words or list(words_on(page))):
+
+    def as_stored(area: Sequence[float]) -> Sequence[float]:
+        [(x, y, end_x, end_y)] = turned(np.array([area], float), -rotation, size).tolist()
+        return left + x, top - end_y, left + end_x, top - y
+
+    # If nothing is near the area, the rest of the page tells whether it is a scan.
+    if not (words := list(words_on(page, area and as_stored(area))) or list(words_on(page))):
         raise UserError(
             "the page has no text, so it is probably a scan. Run an OCR engine such as Tesseract on it, "
             "and give its TSV, hOCR or ALTO"

@@ -125,7 +125,7 @@ def character_of(code: int) -> str:
     return "\xad" if code in (2, 0xFFFE) else chr(code) if code == 10 or 32 <= code < 0x110000 else " "
 
 
-REACH = 36  # points; a word's centre lies no further than this from its ink
+REACH = 36  # points; in type of any usual size, a word's centre lies nearer than this to its ink
 
 
 def is_far_from(area: Sequence[float], text_page: Any, start: int, end: int) -> bool:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from ...core.errors import UserError
 from ..data.sample import Bounds
-from ..pointer.features import axis_layout, compressed
-from .phrases import Clues, Phrases, nearness, quantile
+from ..pointer.features import axis_layout, compressed, quantile
+from .phrases import Clues, Phrases, nearness
 
 # %% ../../../nbs/lib/tables/recogniser/slots.ipynb #8ea2b93f
 SAME_PLACE = 0.3
